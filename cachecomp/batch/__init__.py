@@ -1,0 +1,1 @@
+"""The one way from indices and a seed to a batch."""

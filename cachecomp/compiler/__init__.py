@@ -1,0 +1,1 @@
+"""From a recipe or a dataset to a published cache."""

@@ -1,0 +1,1 @@
+"""Kernels, and the plain data that tells them what to do."""

@@ -1,0 +1,1 @@
+"""The DataLoader: order, prefetching and placement."""

@@ -1,0 +1,1 @@
+"""Where samples come from: image folders, tables and torch datasets."""
