@@ -1,0 +1,1 @@
+"""CSV tables as a source of samples."""
