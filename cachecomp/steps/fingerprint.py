@@ -1,0 +1,166 @@
+"""A digest of the user's code and all that it refers to, equal from one process to the next."""
+
+import copyreg
+import dis
+import functools
+import importlib.util
+import io
+import random
+import site
+import sys
+import sysconfig
+import threading
+import types
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+_SCALARS = (type(None), bool, int, float, complex, str, type(...), range, torch.dtype, torch.device)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_INERT = (type(threading.Lock()), type(threading.RLock()), types.GetSetDescriptorType, types.MemberDescriptorType)
+_BOOKKEEPING = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "__annotations__", "_abc_impl"}
+_BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"}
+
+
+class Fingerprint(NamedTuple):
+    digest: str  # Never the same twice if a part cannot be looked into: what cannot be vouched for is rebuilt.
+    generators: list[Any]  # The random generators that were met on the way.
+
+
+def fingerprint(value: Any) -> Fingerprint:
+    walk = _Walk()
+    return Fingerprint(walk.digest(value).hex(), walk.generators)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.generators: list[Any] = []
+        self._seen: dict[int, tuple[Any, bytes]] = {}  # Holds each object, so that its id is not used again.
+
+    def digest(self, value: Any) -> bytes:
+        if type(value) in _SCALARS:
+            return xxhash.xxh3_128_digest(repr(value).encode("utf-8", "surrogatepass"))
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, b"cycle"
+            hasher = xxhash.xxh3_128(type(value).__qualname__.encode())
+            for part in self._parts(value):
+                hasher.update(part if isinstance(part, bytes | memoryview) else self.digest(part))
+            self._seen[id(value)] = value, hasher.digest()
+        return self._seen[id(value)][1]
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, _GENERATORS):
+            self.generators.append(value)
+        if isinstance(value, bytes):
+            yield value
+        elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            flat = value.detach().cpu().contiguous().reshape(-1)
+            yield from (value.dtype, tuple(value.shape), flat.view(torch.uint8).numpy().data, vars(value))
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            yield from (str(value.dtype), value.shape, np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        elif type(value) in (list, tuple):
+            yield from map(self.digest, value)
+        elif type(value) in (dict, types.MappingProxyType):
+            yield from value.items()
+        elif type(value) in (set, frozenset):
+            yield from sorted(map(self.digest, value))
+        elif isinstance(value, types.CodeType):
+            yield from (value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, value.co_varnames)
+        elif isinstance(value, types.FunctionType):
+            yield from self._function(value)
+        elif isinstance(value, types.ModuleType):
+            yield _release(value.__name__) or Path(getattr(value, "__file__", None) or "").name
+        elif isinstance(value, type):
+            yield from (value.__qualname__, _release(value.__module__))
+            if not _release(value.__module__):
+                yield from (value.__bases__, {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING})
+        elif isinstance(value, property):
+            yield value.fget
+        elif isinstance(value, types.MethodType):
+            yield from (value.__func__, value.__self__)
+        elif isinstance(value, functools.cached_property):
+            yield value.func
+        elif "__wrapped__" in dir(value):
+            yield value.__wrapped__
+        elif isinstance(value, io.IOBase) and not value.closed and not value.readable():
+            return  # A log that is written to decides nothing.
+        elif not isinstance(value, _INERT):
+            yield from self._object(value)
+
+    def _function(self, function: types.FunctionType) -> Iterator[Any]:
+        cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+        yield from (function.__defaults__, function.__kwdefaults__, cells)
+        # A wrapper takes the name and module of what it wraps; its globals tell where it was written.
+        if release := _release(function.__globals__.get("__name__")):
+            yield from (function.__qualname__, release)
+            return
+        yield from (function.__code__, vars(function))
+        instructions = list(_instructions(function.__code__))
+        names = sorted({each.argval for each in instructions if each.opcode in dis.hasname})
+        loaded = sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+        reached = [function.__globals__[name] for name in loaded if name in function.__globals__]
+        for value in cells + reached:
+            yield from self._members(value, names, set())
+        yield reached
+        for module in sorted({each.argval for each in instructions if each.opname == "IMPORT_NAME"}):
+            yield from _imported_sources(module, function.__globals__.get("__package__"))
+
+    def _members(self, module: Any, names: list[str], visited: set[str]) -> Iterator[Any]:
+        """What a function may reach as `module.name`, in modules of the user's own."""
+        if isinstance(module, types.ModuleType) and not _release(module.__name__) and module.__name__ not in visited:
+            visited.add(module.__name__)
+            for member in [vars(module)[name] for name in names if name in vars(module)]:
+                yield [member]
+                yield from self._members(member, names, visited)
+
+    def _object(self, value: Any) -> Iterator[Any]:
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            state = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:
+            yield uuid.uuid4().bytes
+            return
+        yield type(value)
+        yield state if isinstance(state, str) else [list(p) if isinstance(p, Iterator) else p for p in state]
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _imported_sources(name: str, package: str | None) -> Iterator[bytes]:
+    """The text of a module or package of the user's own that a function imports as it runs."""
+    top = name.partition(".")[0]
+    for candidate in filter(None, (top, (package or "").partition(".")[0])):
+        spec = sys.modules[candidate].__spec__ if candidate in sys.modules else importlib.util.find_spec(candidate)
+        if spec is None or candidate in sys.stdlib_module_names:
+            continue
+        folders = [folder for folder in spec.submodule_search_locations or () if not _installed(folder)]
+        files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
+        if spec.has_location and not _installed(str(spec.origin)):
+            files.append(Path(str(spec.origin)))
+        yield from (file.read_bytes() for file in files)
+        return
+
+
+def _installed(path: str) -> bool:
+    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    return path.startswith(tuple(folders)) or "site-packages" in Path(path).parts
+
+
+@functools.cache
+def _release(module: str | None) -> str | None:
+    """A library's code is known by its name and version. None for the user's own."""
+    top = (module or "").partition(".")[0]
+    path = getattr(sys.modules.get(module or ""), "__file__", None)
+    if top == "cachecomp" or (top != "__main__" and (_installed(path) if path else top in sys.stdlib_module_names)):
+        return f"{module} {'' if top == 'cachecomp' else getattr(sys.modules.get(top), '__version__', '')}"
+    return None
