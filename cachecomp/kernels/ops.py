@@ -4,12 +4,15 @@ Images are planar uint8, (channels, height, width), wherever they are stored or 
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
 Filter = Literal["nearest", "bilinear", "bicubic"]
 PadMode = Literal["constant", "edge", "reflect", "symmetric"]
 
@@ -50,3 +53,82 @@ class Conversion:
     scale: float
     mean: NDArray[np.float32]  # (channels,)
     std: NDArray[np.float32]
+
+
+class Arithmetic(IntEnum):
+    """Which of torchvision's back ends a stage follows. They round, and weigh colours, differently."""
+
+    PILLOW = 0
+    UINT8 = 1  # Tensors of levels: results are truncated.
+    FLOAT = 2  # Tensors of floats: results go to the nearest level.
+
+
+class Op(IntEnum):
+    """The colour operations, named after torchvision's functions."""
+
+    NONE = 0
+    BRIGHTNESS = 1  # The amount is the function's factor, for this and the next four.
+    CONTRAST = 2
+    SATURATION = 3
+    HUE = 4
+    SHARPNESS = 5
+    GREY = 6  # Every channel becomes the luminance.
+    POSTERIZE = 7  # The amount is how many bits to keep.
+    SOLARIZE = 8  # The amount is the lowest level to invert; 0 inverts them all.
+    AUTOCONTRAST = 9
+    EQUALIZE = 10
+
+
+@dataclass(slots=True)
+class Colour:
+    """Apply some colour operations, in order, to each image of one or three channels."""
+
+    ops: Ints  # (n, k) of Op.
+    amounts: Floats  # (n, k)
+    arithmetic: Arithmetic
+
+
+@dataclass(slots=True)
+class Channels:
+    """Keep only the first channel, `count` times over."""
+
+    count: int
+
+
+@dataclass(slots=True)
+class Warp:
+    """Resample each chosen image, of up to four channels, through an affine map."""
+
+    chosen: Bools  # (n,)
+    # (n, 6): the result at (x, y) is the image at (m0 x + m1 y + m2, m3 x + m4 y + m5). Pixel centres are at halves.
+    matrix: Floats
+    size: Ints  # (n, 2): of the result.
+    filter: Filter
+    fill: tuple[int, ...]  # A level for each channel.
+    # How a smooth filter meets the image's edge. "sharp" is Pillow's: fill outside, the edge repeated inside,
+    # results truncated. The others round. "fade" samples black outside. "mask" does so too, and then blends the
+    # result with the fill by the share of the taps that lay inside.
+    edge: Literal["sharp", "fade", "mask"]
+
+
+@dataclass(slots=True)
+class Blur:
+    """A Gaussian blur that reflects at the edges. Each radius is less than the image's side."""
+
+    sigma: Floats  # (n,); 0 leaves the image as it is.
+    radius: tuple[int, int]  # Vertical, horizontal.
+
+
+@dataclass(slots=True)
+class Erase:
+    """Overwrite a box of each finished image."""
+
+    box: Ints  # (n, 4): top, left, height, width. Inside the image, or empty.
+    # (channels, 1 or NOISE_VALUES), typed as Conversion.table is, or uint8. Of many, number i in the box (in planar
+    # order) takes the one at: bits 16 * (i % 4) and up of cpu.random.bits(key, i // 4), modulo NOISE_VALUES.
+    values: NDArray[Any]
+    keys: Ints  # (n,)
+
+
+NOISE_VALUES = 4096
+Stage = View | Colour | Channels | Warp | Blur

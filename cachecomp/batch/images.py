@@ -1,0 +1,122 @@
+"""Runs the live steps of an image field on the CPU, for many samples at once."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from cachecomp.kernels.cpu.blur import blur
+from cachecomp.kernels.cpu.colour import recolour, repeat_channel
+from cachecomp.kernels.cpu.erase import erase
+from cachecomp.kernels.cpu.spare import spare
+from cachecomp.kernels.cpu.view import gather
+from cachecomp.kernels.cpu.warp import warp
+from cachecomp.kernels.ops import Blur, Channels, Colour, Rows, View, Warp
+from cachecomp.steps.draws import Draws
+from cachecomp.steps.lowering import Lowered, Lowering
+from cachecomp.steps.sketch import Shape, columns
+from cachecomp.steps.step import Step
+from cachecomp.store.leaf import Leaf
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+PerSample = TypeVar("PerSample")
+_CHUNK_BYTES = 1 << 20  # Of intermediate images: they stay in the CPU's cache, yet Python runs seldom.
+_IN_PLACE: dict[type, Callable[[Rows, Any], None]] = {
+    Colour: recolour,
+    Channels: repeat_channel,
+    Warp: warp,
+    Blur: blur,
+}
+
+
+class ImageProgram:
+    """The first `taken` of some live steps. After them, torchvision would hold a `leaf` of this `size`."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        leaf: Leaf,
+        channels: int,
+        size: tuple[int, int] | None,
+        *,
+        dtype: torch.dtype | None = None,
+        channels_last: bool = False,
+    ) -> None:
+        """`size` is None if the stored sizes differ. `dtype` and `channels_last` apply if every step is taken."""
+        self.lowering = Lowering(steps, leaf, channels, size, dtype)
+        self.taken = len(self.lowering.forms)
+        self.leaf, self.size, self.random = self.lowering.leaf, self.lowering.size, self.lowering.random
+        self.channels_last = channels_last and self.taken == len(steps)
+
+    def run(self, rows: Rows, draws: Draws, allocate: Allocate) -> torch.Tensor | list[torch.Tensor]:
+        """An (n, channels, height, width) tensor; or, if `size` is None, a list of images."""
+        work = self.lowering.lower(rows.shapes, draws)
+        result, out = self._allocate(len(rows.addresses), work.shape, allocate)
+        if work.stages:
+            self._run_stages(rows, work, out)
+        else:
+            gather(rows, work.view, out, work.conversion, self.channels_last)
+        for stage in work.erases:
+            erase(out, stage, self.channels_last)
+        return result
+
+    def _allocate(self, count: int, shape: Shape, allocate: Allocate) -> tuple[Any, Rows]:
+        shapes, dtype = columns(count, np.int64, *shape), self.lowering.dtype
+        if self.size:
+            block = allocate((count, *self.size, shape[0]) if self.channels_last else (count, *shape), dtype)
+            result: Any = block.permute(0, 3, 1, 2) if self.channels_last else block
+            addresses = _spaced(block.data_ptr(), shape[0] * shape[1] * shape[2] * dtype.itemsize, count)
+        else:
+            lengths = shapes.prod(axis=1)
+            block = allocate((int(lengths.sum()),), dtype)
+            result = [
+                part.view(h, w, c).permute(2, 0, 1) if self.channels_last else part.view(c, h, w)
+                for part, (c, h, w) in zip(block.split(lengths.tolist()), shapes.tolist(), strict=True)
+            ]
+            addresses = (block.data_ptr() + (lengths.cumsum() - lengths) * dtype.itemsize).astype(np.uint64)
+        return result, Rows(addresses, shapes, block)
+
+    def _run_stages(self, rows: Rows, work: Lowered, out: Rows) -> None:
+        """Each sample of a chunk has a slot in two buffers. A View goes from one to the other; the rest stay put."""
+        count = len(rows.addresses)
+        stages: list[tuple[Any, Any]] = [(stage, columns(count, np.int64, *shape)) for stage, shape in work.stages]
+        if not isinstance(stages[0][0], View):
+            stages.insert(0, (None, rows.shapes))
+        slot = -(-_largest(rows, work) // 64) * 64
+        chunk = max(1, min(count, _CHUNK_BYTES // slot))
+        buffers = [_spaced(spare(name, chunk * slot).ctypes.data, slot, chunk) for name in ("even", "odd")]
+        for start in range(0, count, chunk):
+            part = slice(start, start + chunk) if chunk < count else None
+            images = _part(rows, part)
+            for whole, shapes in stages:
+                stage, shapes = _part(whole, part), shapes[start : start + chunk]
+                if stage is None or isinstance(stage, View):
+                    buffers.reverse()
+                    source, images = images, Rows(buffers[0][: len(shapes)], shapes)
+                    gather(source, stage, images)
+                else:
+                    _IN_PLACE[type(stage)](images, stage)
+                    images.shapes = shapes
+            gather(images, _part(work.view, part), _part(out, part), work.conversion, self.channels_last)
+
+
+def _largest(rows: Rows, work: Lowered) -> int:
+    """The bytes of the largest intermediate image."""
+    sizes = [channels * height * width for _, (channels, height, width) in work.stages]
+    if not isinstance(work.stages[0][0], View):
+        sizes.append(rows.shapes[:, 0] * rows.shapes[:, 1] * rows.shapes[:, 2])
+    return max(1, *(size if isinstance(size, int) else int(size.max(initial=0)) for size in sizes))
+
+
+def _spaced(address: int, stride: int, count: int) -> Any:
+    return np.arange(address, address + stride * count, stride, dtype=np.uint64)
+
+
+def _part(whole: PerSample, part: slice | None) -> PerSample:
+    """A stage, or Rows, for only some of its samples."""
+    if part is None or not dataclasses.is_dataclass(whole):
+        return whole
+    values = (getattr(whole, name) for name in whole.__dataclass_fields__)
+    return type(whole)(*(value[part] if isinstance(value, np.ndarray) else value for value in values))

@@ -1,0 +1,204 @@
+"""Affine warps, in place on planar uint8 images.
+
+Each image is first packed, one uint32 a pixel, inside a border. One load then fetches every channel of a tap, and
+coordinates that are clamped to the border need no branch.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from cachecomp.kernels.cpu.jit import helper, kernel, pointer
+from cachecomp.kernels.cpu.spare import spare
+from cachecomp.kernels.ops import Bools, Floats, Ints, Rows, Warp
+
+Addresses = NDArray[np.uint64]
+Bytes = NDArray[np.uint8]
+Words = NDArray[np.uint32]
+f32, i32, u32, u64 = np.float32, np.int32, np.uint32, np.uint64
+_BORDER = 2
+_BAND = 512  # Pixels of the result that are worked on at a time, at least.
+
+
+def warp(images: Rows, stage: Warp) -> None:
+    """Each image must have room for its result."""
+    _, height, width = images.shapes.max(axis=0).tolist()
+    packed = spare("stage", 4 * (height + 2 * _BORDER) * (width + 2 * _BORDER))
+    length = _BAND + int(stage.size[:, 1].max())
+    common = images.addresses, images.shapes, stage.chosen, stage.matrix, stage.size, packed.ctypes.data
+    fill = int.from_bytes(bytes(stage.fill), "little")
+    if stage.filter == "nearest":
+        _nearest(*common, fill, np.empty(length, u32))
+    elif stage.filter == "bilinear":
+        taps, shares = np.empty((5, length), u32), np.empty((3, length), f32)
+        _bilinear(*common, fill, stage.edge == "sharp", stage.edge == "mask", taps, shares)
+    else:
+        _bicubic(*common, fill)
+
+
+@helper
+def _pack(address: Any, shape: Ints, memory: int, border: int, repeat_edge: bool) -> Words:
+    channels, height, width = shape[0], shape[1], shape[2]
+    stride, pixels = width + 2 * _BORDER, height * width
+    image = numba.carray(pointer(address), channels * pixels, np.uint8)
+    packed: Words = numba.carray(pointer(memory), (height + 2 * _BORDER) * stride, u32)
+    # A channel that is not there repeats the last one, and is never unpacked.
+    second, third, fourth = min(1, channels - 1) * pixels, min(2, channels - 1) * pixels, (channels - 1) * pixels
+    for y in range(height):
+        start = (y + _BORDER) * stride + _BORDER
+        for x in range(width):
+            at = y * width + x
+            low = u32(image[u64(at)]) | u32(image[u64(at + second)]) << 8
+            packed[u64(start + x)] = low | u32(image[u64(at + third)]) << 16 | u32(image[u64(at + fourth)]) << 24
+        for x in range(1, _BORDER + 1):
+            packed[u64(start - x)] = packed[u64(start)] if repeat_edge else u32(border)
+            packed[u64(start + width - 1 + x)] = packed[u64(start + width - 1)] if repeat_edge else u32(border)
+    for y in range(_BORDER):
+        for row, edge in ((y, _BORDER), (height + _BORDER + y, height + _BORDER - 1)):
+            for x in range(stride):
+                packed[u64(row * stride + x)] = packed[u64(edge * stride + x)] if repeat_edge else u32(border)
+    return packed
+
+
+@helper
+def _byte(word: Any, channel: int) -> Any:
+    return np.uint8(u32(word) >> u32(8 * channel & 31))
+
+
+@helper
+def _fixed(number: float) -> int:
+    return int(np.floor(number * 65536.0 + 0.5))
+
+
+@kernel
+def _nearest(
+    addresses: Addresses, shapes: Ints, chosen: Bools, maps: Floats, sizes: Ints, memory: int, fill: int, taps: Words
+) -> None:
+    """Coordinates advance in Pillow's 16 fractional bits, so that ties between two pixels go the same way."""
+    for i in range(len(addresses)):
+        if not chosen[i]:
+            continue
+        channels, height, width = shapes[i, 0], shapes[i, 1], shapes[i, 2]
+        tall, wide, m = sizes[i, 0], sizes[i, 1], maps[i]
+        packed = _pack(addresses[i], shapes[i], memory, fill, False)
+        out = numba.carray(pointer(addresses[i]), channels * tall * wide, np.uint8)
+        stride, band = width + 2 * _BORDER, _BAND // wide + 1
+        x_across, x_down, x_first = _fixed(m[0]), _fixed(m[1]), _fixed(m[2] + m[0] * 0.5 + m[1] * 0.5)
+        y_across, y_down, y_first = _fixed(m[3]), _fixed(m[4]), _fixed(m[5] + m[3] * 0.5 + m[4] * 0.5)
+        for top in range(0, tall, band):
+            rows = min(band, tall - top)
+            for row in range(rows):
+                fine_x, fine_y = x_first + (top + row) * x_down, y_first + (top + row) * y_down
+                for column in range(wide):
+                    x, y = fine_x >> 16, fine_y >> 16
+                    inside = (u64(x) < u64(width)) & (u64(y) < u64(height))
+                    taps[u64(row * wide + column)] = packed[u64((y + _BORDER) * stride + x + _BORDER if inside else 0)]
+                    fine_x, fine_y = fine_x + x_across, fine_y + y_across
+            for c in range(channels):
+                start = (c * tall + top) * wide
+                for j in range(rows * wide):
+                    out[u64(start + j)] = _byte(taps[j], c)
+
+
+@kernel
+def _bilinear(
+    addresses: Addresses,
+    shapes: Ints,
+    chosen: Bools,
+    maps: Floats,
+    sizes: Ints,
+    memory: int,
+    fill: int,
+    sharp: bool,
+    mask: bool,
+    taps: Words,
+    shares: NDArray[np.float32],
+) -> None:
+    bias = f32(0 if sharp else 0.5)
+    places, right, lower, kept = taps[4], shares[0], shares[1], shares[2]
+    for i in range(len(addresses)):
+        if not chosen[i]:
+            continue
+        channels, height, width = shapes[i, 0], shapes[i, 1], shapes[i, 2]
+        tall, wide, m = sizes[i, 0], sizes[i, 1], maps[i]
+        packed = _pack(addresses[i], shapes[i], memory, 0, sharp)
+        out = numba.carray(pointer(addresses[i]), channels * tall * wide, np.uint8)
+        stride, band, x_across, y_across = width + 2 * _BORDER, _BAND // wide + 1, m[0], m[3]
+        for top in range(0, tall, band):
+            rows = min(band, tall - top)
+            for row in range(rows):
+                x_down, y_down, x_first, y_first = m[1] * (top + row + 0.5), m[4] * (top + row + 0.5), m[2], m[5]
+                for column in range(wide):
+                    centre = np.float64(i32(column)) + 0.5
+                    x, y = x_across * centre + x_down + x_first, y_across * centre + y_down + y_first
+                    j = u64(row * wide + column)
+                    left, right[j], x_kept = _locate(x, width, sharp)
+                    upper, lower[j], y_kept = _locate(y, height, sharp)
+                    places[j] = i32(upper * i32(stride)) + left
+                    kept[j] = x_kept * y_kept if sharp or mask else f32(1)
+            for k in range(rows * wide):
+                at = u64(places[k])
+                taps[0, k], taps[1, k] = packed[at], packed[at + u64(1)]
+                taps[2, k], taps[3, k] = packed[at + u64(stride)], packed[at + u64(stride + 1)]
+            for c in range(channels):
+                start, outside = (c * tall + top) * wide, f32(_byte(fill, c))
+                for k in range(rows * wide):
+                    above = _between(f32(_byte(taps[0, k], c)), f32(_byte(taps[1, k], c)), right[k])
+                    below = _between(f32(_byte(taps[2, k], c)), f32(_byte(taps[3, k], c)), right[k])
+                    out[u64(start + k)] = i32(_between(outside, _between(above, below, lower[k]), kept[k]) + bias)
+
+
+@helper
+def _locate(at: float, side: int, sharp: bool) -> tuple[Any, Any, Any]:
+    """The first tap's index in the packed image, the second tap's share, and how much of the sample lies inside."""
+    near = min(max(f32(0), f32(at + (_BORDER - 0.5))), f32(side + _BORDER))
+    overlap = min(near - f32(_BORDER - 1), f32(side + _BORDER) - near)
+    inside = f32(1) if (at >= 0) & (at < side) else f32(0)
+    return i32(near), near - f32(i32(near)), inside if sharp else min(max(overlap, f32(0)), f32(1))
+
+
+@helper
+def _between(first: Any, second: Any, share: Any) -> Any:
+    return first + (second - first) * share
+
+
+@kernel
+def _bicubic(
+    addresses: Addresses, shapes: Ints, chosen: Bools, maps: Floats, sizes: Ints, memory: int, fill: int
+) -> None:
+    """Only Pillow has this filter, so its edge is always sharp."""
+    for i in range(len(addresses)):
+        if not chosen[i]:
+            continue
+        channels, height, width = shapes[i, 0], shapes[i, 1], shapes[i, 2]
+        tall, wide, m = sizes[i, 0], sizes[i, 1], maps[i]
+        packed = _pack(addresses[i], shapes[i], memory, 0, True)
+        out = numba.carray(pointer(addresses[i]), (channels, tall, wide), np.uint8)
+        stride = width + 2 * _BORDER
+        for row in range(tall):
+            for column in range(wide):
+                x = m[0] * (column + 0.5) + m[1] * (row + 0.5) + m[2]
+                y = m[3] * (column + 0.5) + m[4] * (row + 0.5) + m[5]
+                if not (0 <= x < width and 0 <= y < height):
+                    for c in range(channels):
+                        out[c, row, column] = _byte(fill, c)
+                    continue
+                left, upper = int(x + 0.5), int(y + 0.5)  # Two before the nearest corner, counted from the border.
+                across, down = _cubic(f32(x + 0.5 - left)), _cubic(f32(y + 0.5 - upper))
+                for c in range(channels):
+                    total = f32(1e-3)  # Or a flat area would be truncated to the level below.
+                    for k in range(4):
+                        line = f32(0)
+                        for j in range(4):
+                            line += across[j] * f32(_byte(packed[u64((upper + k) * stride + left + j)], c))
+                        total += down[k] * line
+                    out[c, row, column] = i32(min(max(total, f32(0)), f32(255)))
+
+
+@helper
+def _cubic(t: Any) -> tuple[Any, Any, Any, Any]:
+    """The weights of four taps, by the cubic convolution kernel with a = -1."""
+    s = f32(1) - t
+    return -t * s * s, s + s * t * s, t + t * s * t, -s * t * t

@@ -1,0 +1,77 @@
+"""Resize and RandomResizedCrop."""
+
+from typing import Any, get_args
+
+import numpy as np
+
+from cachecomp.kernels.ops import Filter, Floats
+from cachecomp.steps.forms.base import Form, sides
+from cachecomp.steps.forms.boxes import BOX_DRAWS, Boxes
+from cachecomp.steps.sketch import Each, Pair, Sketch
+from cachecomp.steps.state import State, require
+
+
+def pillow_filter(name: Any, state: State) -> Filter:
+    chosen: Filter = "nearest" if name in ("nearest-exact", "nearest_exact") else name
+    # Pillow premultiplies alpha before it blends pixels.
+    require(chosen == "nearest" or (chosen in get_args(Filter) and state.channels in (1, 3)))
+    return chosen
+
+
+def _filter(form: Form, state: State) -> Filter:
+    state.require_pixels()
+    name: Filter = form.args["interpolation"]
+    if state.kind == "pil":
+        return pillow_filter(name, state)
+    # torch's "nearest" picks other pixels. Its bicubic overshoots unclamped, except on v2's own uint8 path.
+    require(name == "bilinear" or (name == "bicubic" and not form.v1 and not state.is_float))
+    require(form.args["antialias"] is True)
+    return name
+
+
+class Resize(Form):
+    treatment = "fused"
+
+    def prepare(self, state: State) -> None:
+        self.filter = _filter(self, state)
+        size, self.longest = self.args["size"], self.args["max_size"]
+        self.fixed = sides(size) if isinstance(size, list | tuple) and len(size) == 2 else None
+        self.shortest = None if size is None else sides(size)[0]
+        if self.longest is not None:
+            require(not self.fixed and isinstance(self.longest, int) and self.longest > (self.shortest or 0))
+        require(self.shortest or self.longest)
+        state.size = self.fixed or (state.size and self._target(state.size))
+
+    def _target(self, size: Pair) -> Pair:
+        height, width = size
+        short, long = np.minimum(height, width), np.maximum(height, width)
+        if self.shortest:
+            short, long = self.shortest, self.shortest * long // short
+        if self.longest:
+            shrink = long > self.longest if self.shortest else True
+            short, long = np.where(shrink, self.longest * short // long, short), np.where(shrink, self.longest, long)
+        target = np.where(width <= height, long, short), np.where(width <= height, short, long)
+        return target if target[0].ndim else (int(target[0]), int(target[1]))
+
+    def lower(self, sketch: Sketch) -> None:
+        size = self.fixed or self._target(sketch.size)
+        if self.longest:
+            sketch.refuse((size[0] < 1) | (size[1] < 1), ValueError, f"max_size={self.longest} leaves no pixels")
+        sketch.resize(size, self.filter)
+
+
+class RandomResizedCrop(Form):
+    treatment = "fused"
+    draws = BOX_DRAWS
+
+    def prepare(self, state: State) -> None:
+        self.filter, self.boxes = _filter(self, state), Boxes(self.args, crop=True)
+        self.size = state.size = sides(self.args["size"])
+        require(self.boxes.ratio[0] < 2 and self.boxes.ratio[1] > 0.5)  # Or the fall-back box can be empty.
+
+    def draw(self, numbers: Floats, size: Pair) -> dict[str, Each]:
+        return self.boxes.draw(numbers, size)
+
+    def lower(self, sketch: Sketch, top: Each, left: Each, height: Each, width: Each) -> None:
+        sketch.crop((top, left), (height, width))
+        sketch.resize(self.size, self.filter)
