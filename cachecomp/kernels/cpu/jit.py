@@ -21,7 +21,16 @@ _PACKAGE = "cachecomp.kernels"
 
 def kernel(function: Function) -> Function:
     """Compile on first call. Serial on purpose: numba's own threads do not survive a fork."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    return _kept(function, nogil=True)
+
+
+def brief_kernel(function: Function) -> Function:
+    """A kernel that keeps the GIL, because winning it back could take far longer than the work."""
+    return _kept(function, nogil=False)
+
+
+def _kept(function: Function, nogil: bool) -> Function:
+    compiled = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
     users_folder = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = os.path.join(users_folder or local_folder() / "kernels", _stamp(function.__module__))
     try:
@@ -35,6 +44,12 @@ def kernel(function: Function) -> Function:
 def helper(function: Function) -> Function:
     """A function that only kernels call; it is compiled into them."""
     return cast(Function, numba.njit(nogil=True, error_model="numpy", forceinline=True)(function))
+
+
+def subroutine(function: Function) -> Function:
+    """A function that only kernels call, and that is too long to repeat at each call."""
+    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(**options)(function))
 
 
 @functools.cache

@@ -1,18 +1,155 @@
-"""Pillow's resizing, for the pixels in a window only."""
+"""Pillow's resizing, for the pixels in a window only.
+
+The height is resized by blending rows. So is the width, on strips that are transposed there and back: that runs on
+whole vectors at any scale, and parts the channels of a decoded image on the way.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cachecomp.kernels.cpu.blend import blend, roughen
+from cachecomp.kernels.cpu.jit import helper, kernel, subroutine
+from cachecomp.kernels.cpu.moves import copy_bytes, transpose
+from cachecomp.kernels.cpu.simd import LANES, LINE, allocate, release
+from cachecomp.kernels.cpu.taps import (
+    CHEAPEST,
+    FILTERS,
+    LONGEST_SIDE,
+    Axis,
+    Taps,
+    height_first,
+    make_taps,
+    most_span,
+    pillows_order,
+    taps_bytes,
+)
 from cachecomp.kernels.ops import Filter
+
+_STRIP = 64  # Rows that are transposed at a time.
+
+
+class Pixels(NamedTuple):
+    """Where an image lies. Its channels are planes, or else (`step` > 1) follow each other in each pixel."""
+
+    address: int
+    channels: int
+    plane: int  # Bytes from channel to channel,
+    stride: int  # from row to row,
+    step: int  # and from pixel to pixel.
+
+
+@helper
+def _whole_lines(size: int) -> int:
+    return (size + LINE - 1) & -LINE
+
+
+@subroutine
+def _scratch_layout(channels: int, step: int, rows: Axis, columns: Axis, filter: int, order: int) -> tuple[int, ...]:
+    """Where each part of the scratch begins, after the rows' taps, and where the last ends."""
+    height, width = max(rows.wanted, LANES), max(columns.wanted, LANES)
+    tall, wide = max(most_span(rows, filter), LANES), _whole_lines(most_span(columns, filter) * step)
+    between = height * wide if height_first(rows, columns, order) else step * tall * _whole_lines(width)
+    column_taps = _whole_lines(taps_bytes(rows, filter))
+    strip = column_taps + _whole_lines(taps_bytes(columns, filter))
+    halfway = strip + (wide + width) * _STRIP
+    result = halfway + between
+    enlarged = result + _whole_lines(channels * height * width)
+    return column_taps, strip, halfway, result, enlarged, enlarged + LANES * max(tall, wide)
+
+
+@helper
+def scratch_bytes(channels: int, step: int, rows: Axis, columns: Axis, filter: int, order: int) -> int:
+    return _scratch_layout(channels, step, rows, columns, filter, order)[5] + LINE
+
+
+@subroutine
+def _resize_width(target: Pixels, source: Pixels, height: int, taps: Taps, rough: bool, strip: int) -> None:
+    width, wide = max(taps.wanted, LANES), max(taps.span * source.step, LANES)
+    blended = strip + wide * _STRIP
+    for top in range(0, height, _STRIP):
+        y = min(top, height - LANES)
+        rows = min(height - y, _STRIP)
+        transpose(strip, _STRIP, source.address + y * source.stride, source.stride, rows, wide)
+        for channel in range(source.step):
+            blend(blended, _STRIP, strip + channel * _STRIP, source.step * _STRIP, rows, taps, rough)
+            written = target.address + channel * target.plane + y * target.stride
+            transpose(written, target.stride, blended, _STRIP, width, rows)
+
+
+@subroutine
+def resize(source: Pixels, rows: Axis, columns: Axis, filter: int, order: int, scratch: int) -> Pixels:
+    """The wanted pixels, as planes in `scratch`. With the order CHEAPEST (not for bicubic) they are only near."""
+    _, channels, _, _, step = source
+    scratch = _whole_lines(scratch)
+    column_taps, strip, halfway, result, enlarged, _ = _scratch_layout(channels, step, rows, columns, filter, order)
+    strip, halfway, result, enlarged = scratch + strip, scratch + halfway, scratch + result, scratch + enlarged
+    down, across = make_taps(rows, filter, scratch), make_taps(columns, filter, scratch + column_taps)
+    rough_down, rough_across = order == CHEAPEST and roughen(down), order == CHEAPEST and roughen(across)
+    # Vectors need LANES rows and columns. What they compute beyond the real ones is never used.
+    height, width = max(rows.wanted, LANES), max(columns.wanted, LANES)
+    tall, wide = max(down.span, LANES), max(across.span * step, LANES)
+    for channel in range(0, channels, step):
+        read = source.address + channel * source.plane + down.origin * source.stride + across.origin * step
+        stride = source.stride
+        if down.span < LANES or across.span * step < LANES:
+            for y in range(down.span):
+                copy_bytes(enlarged + y * wide, read + y * stride, across.span * step, False)
+            read, stride = enlarged, wide
+        target = Pixels(result + channel * height * width, step, height * width, width, 1)
+        if height_first(rows, columns, order):
+            between = Pixels(halfway, step, 1, _whole_lines(wide), step)
+            blend(halfway, between.stride, read, stride, wide, down, rough_down)
+            _resize_width(target, between, height, across, rough_across, strip)
+        else:
+            between = Pixels(halfway, step, tall * _whole_lines(width), _whole_lines(width), 1)
+            _resize_width(between, Pixels(read, step, 1, stride, step), tall, across, rough_across, strip)
+            for c in range(step):
+                written = target.address + c * target.plane
+                blend(written, width, halfway + c * between.plane, between.stride, width, down, rough_down)
+    return Pixels(result, channels, height * width, width, 1)
+
+
+@kernel
+def _resize_window(
+    pixels: NDArray[np.uint8],
+    out: NDArray[np.uint8],
+    height: int,
+    width: int,
+    top: int,
+    left: int,
+    filter: int,
+    order: int,
+) -> bool:
+    channels = pixels.shape[2]
+    rows, columns = Axis(pixels.shape[0], height, top, out.shape[1]), Axis(pixels.shape[1], width, left, out.shape[2])
+    scratch = allocate(scratch_bytes(channels, channels, rows, columns, filter, order))
+    if not scratch:
+        return False
+    source = Pixels(np.int64(pixels.ctypes.data), channels, 1, columns.length * channels, channels)
+    result = resize(source, rows, columns, filter, order, scratch)
+    for channel in range(channels):
+        for y in range(rows.wanted):
+            written = np.int64(out.ctypes.data) + (channel * rows.wanted + y) * columns.wanted
+            copy_bytes(written, result.address + channel * result.plane + y * result.stride, columns.wanted, False)
+    release(scratch)
+    return True
 
 
 def resize_window(
     pixels: NDArray[np.uint8], size: tuple[int, int], window: tuple[int, int, int, int], filter: Filter
 ) -> NDArray[np.uint8]:
     """Resize (H, W, C) pixels to `size` and cut (top, left, height, width) from that, as (C, height, width)."""
-    from PIL import Image
-
-    top, left, height, width = window
-    planes = [Image.fromarray(pixels[..., c]) for c in range(pixels.shape[2])]
-    resized = np.stack([np.asarray(p.resize(size[::-1], Image.Resampling[filter.upper()])) for p in planes])
-    return resized[:, top : top + height, left : left + width].copy()
+    top, left, height, width = map(int, window)
+    rows, columns = map(int, size)
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or not pixels.size or max(*pixels.shape, *size) > LONGEST_SIDE:
+        raise ValueError(f"Cannot resize {pixels.dtype} pixels of the shape {pixels.shape} to {size}.")
+    if not (0 <= top < top + height <= rows and 0 <= left < left + width <= columns):
+        raise ValueError(f"The window {window} is not inside an image of the size {size}.")
+    out = np.empty((pixels.shape[2], height, width), np.uint8)
+    source = np.ascontiguousarray(pixels).view()
+    source.flags.writeable = False  # Pillow's arrays are read-only, and numba would compile for both kinds.
+    if not _resize_window(source, out, rows, columns, top, left, FILTERS[filter], pillows_order()):
+        raise MemoryError(f"No memory to resize an image of the shape {pixels.shape} to {size}.")
+    return out

@@ -1,38 +1,182 @@
 """The fused gather: read, crop, resize, pad, flip and convert each sample in one pass."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from cachecomp.kernels.cpu.resample import resize_window
-from cachecomp.kernels.ops import Conversion, Rows, View
+from cachecomp.kernels.cpu.convert import Formula, formula
+from cachecomp.kernels.cpu.jit import brief_kernel, helper, kernel, subroutine
+from cachecomp.kernels.cpu.resample import Pixels, resize, scratch_bytes
+from cachecomp.kernels.cpu.simd import LINE, allocate, finish_streaming, prefetch, release
+from cachecomp.kernels.cpu.taps import CHEAPEST, FILTERS, LONGEST_SIDE, Axis, pillows_order
+from cachecomp.kernels.cpu.window import (
+    MIXING_BYTES,
+    PAD_MODES,
+    Cut,
+    shown_range,
+    window_bytes,
+    write_planes,
+    write_window,
+)
+from cachecomp.kernels.ops import Conversion, Ints, Rows, View
+
+Addresses = NDArray[np.uint64]
+Geometry = tuple[Ints, Ints, Ints, NDArray[np.bool_]]  # A View's box, size, window and flip.
+
+_STREAM_FROM = 8 << 20  # Output bytes beyond which the CPU's caches would not keep them anyway.
+_HEAD_START = 4096  # Bytes of the next sample that are fetched early.
+_INT64, _UINT64, _BOOL = np.dtype(np.int64), np.dtype(np.uint64), np.dtype(np.bool_)
+_FAULTS = (
+    "",
+    "it needs 1 to 4 channels, as many as the conversion has",
+    "the output has another shape",
+    "the box is not inside the image",
+    f"sides must be from 1 to {LONGEST_SIDE} pixels",
+)
 
 
 def gather(
     rows: Rows, view: View | None, out: Rows, conversion: Conversion | None = None, channels_last: bool = False
 ) -> None:
-    """Write each image of `rows`, seen through `view` and converted, to its place in `out`."""
-    for i, shape in enumerate(rows.shapes):
-        image: Any = np.frombuffer(ctypes.string_at(int(rows.addresses[i]), int(shape.prod())), np.uint8).reshape(shape)
-        if view is not None:
-            top, left, height, width = view.box[i]
-            image = image[:, top : top + height, left : left + width]
-            rows_, columns = (int(side) for side in view.size[i])
-            image = resize_window(image.transpose(1, 2, 0), (rows_, columns), (0, 0, rows_, columns), view.filter)
-            top, left, height, width = view.window[i]
-            pads = [(max(0, -top), max(0, top + height - rows_)), (max(0, -left), max(0, left + width - columns))]
-            pad: Any = np.pad
-            image = np.stack(
-                [
-                    pad(plane, pads, view.pad_mode, **({"constant_values": f} if view.pad_mode == "constant" else {}))
-                    for plane, f in zip(image, view.fill, strict=False)
-                ]
-            )[:, max(top, 0) :, max(left, 0) :][:, :height, :width]
-            image = image[:, :: -1 if view.flip[i, 0] else 1, :: -1 if view.flip[i, 1] else 1]
-        if image.shape != tuple(out.shapes[i]):
-            raise ValueError(f"Sample {i} has the shape {image.shape}, but its output has {tuple(out.shapes[i])}.")
-        if conversion is not None:
-            image = np.stack([conversion.table[c][plane] for c, plane in enumerate(image)])
-        data = (image.transpose(1, 2, 0) if channels_last else image).tobytes()
-        ctypes.memmove(int(out.addresses[i]), data, len(data))
+    """Write each image of `rows`, seen through `view` and converted, to its place in `out`.
+
+    Channels are resized each on its own: a fourth is not taken for alpha.
+    """
+    n = len(rows.addresses)
+    sources, shapes = _plain(rows.addresses, _UINT64, (n,)), _plain(rows.shapes, _INT64, (n, 3))
+    targets, out_shapes = _plain(out.addresses, _UINT64, (n,)), _plain(out.shapes, _INT64, (n, 3))
+    geometry = None
+    if view is not None:
+        box, size = _plain(view.box, _INT64, (n, 4)), _plain(view.size, _INT64, (n, 2))
+        geometry = (box, size, _plain(view.window, _INT64, (n, 4)), _plain(view.flip, _BOOL, (n, 2)))
+    channels = 0 if conversion is None else len(conversion.table)
+    fault, i, levels, resizes = _survey(shapes, out_shapes, geometry, channels)
+    if fault:
+        seen = " (box {}, size {}, window {})".format(*(part[i].tolist() for part in geometry)) if geometry else ""
+        given, wanted = shapes[i].tolist(), out_shapes[i].tolist()
+        raise ValueError(f"Cannot gather sample {i}, {given}{seen}, into {wanted}: {_FAULTS[fault]}.")
+    how = formula(conversion, channels_last)
+    stream = levels * how[3].itemsize >= _STREAM_FROM
+    mixed = True if channels_last else None  # numba compiles the two apart, each only when it is needed.
+    if view is None or geometry is None:
+        done = _gather_whole(sources, shapes, targets, mixed, how, stream)
+    else:
+        resizing = None
+        if resizes:
+            exact = view.filter == "bicubic" or (view.exact and view.filter == "bilinear")
+            resizing = (FILTERS[view.filter], pillows_order() if exact else CHEAPEST)
+        fill = int.from_bytes(bytes(view.fill[:4]), "little")
+        done = _gather_views(
+            sources, shapes, targets, geometry, resizing, PAD_MODES[view.pad_mode], fill, mixed, how, stream
+        )
+    if not done:
+        raise MemoryError("No memory for the scratch of a gather.")
+
+
+def _plain(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """numba compiles anew for each dtype and layout, and for read-only arrays."""
+    if array.shape != shape:
+        raise ValueError(f"Expected an array of the shape {shape} for {shape[0]} images, not {array.shape}.")
+    return array if array.dtype is dtype and array.flags.carray else np.array(array, dtype, order="C")
+
+
+@brief_kernel
+def _survey(shapes: Ints, out_shapes: Ints, geometry: Geometry | None, channels: int) -> tuple[int, int, int, bool]:
+    """The first fault and its sample; else the number of levels to write, and whether anything is resized."""
+    levels, resizes = 0, False
+    for i in range(len(shapes)):
+        if not 1 <= shapes[i, 0] <= 4 or (channels and channels != shapes[i, 0]):
+            return 1, i, 0, False
+        if out_shapes[i, 0] != shapes[i, 0]:
+            return 2, i, 0, False
+        for axis in range(2):
+            side = wanted = shapes[i, 1 + axis]
+            if geometry is not None:
+                box, size, window, _ = geometry
+                length, resized, wanted = box[i, 2 + axis], size[i, axis], window[i, 2 + axis]
+                if not (0 < length <= LONGEST_SIDE and 0 < resized <= LONGEST_SIDE and wanted <= LONGEST_SIDE):
+                    return 4, i, 0, False
+                if side < 0 or not -LONGEST_SIDE <= window[i, axis] <= LONGEST_SIDE:
+                    return 4, i, 0, False
+                if not 0 <= box[i, axis] <= side - length:
+                    return 3, i, 0, False
+                resizes |= length != resized
+            if wanted < 0 or out_shapes[i, 1 + axis] != wanted:
+                return 2, i, 0, False
+        levels += out_shapes[i, 0] * out_shapes[i, 1] * out_shapes[i, 2]
+    return 0, 0, levels, resizes
+
+
+@helper
+def _fetch_next(sources: Addresses, shapes: Ints, i: int) -> None:
+    if i + 1 < len(sources):
+        for at in range(0, min(shapes[i + 1, 0] * shapes[i + 1, 1] * shapes[i + 1, 2], _HEAD_START), LINE):
+            prefetch(np.int64(sources[i + 1]) + at)
+
+
+@kernel
+def _gather_whole(
+    sources: Addresses, shapes: Ints, targets: Addresses, mixed: bool | None, how: Formula, stream: bool
+) -> bool:
+    scratch = allocate(MIXING_BYTES)
+    if not scratch:
+        return False
+    for i in range(len(sources)):
+        _fetch_next(sources, shapes, i)
+        total = shapes[i, 1] * shapes[i, 2]
+        source = Pixels(np.int64(sources[i]), shapes[i, 0], total, shapes[i, 2], 1)
+        write_planes(np.int64(targets[i]), source, np.int64(0), total, total, mixed, how, stream, scratch)
+    finish_streaming()
+    release(scratch)
+    return True
+
+
+@subroutine
+def _cut(geometry: Geometry, i: int, axis: int, mode: int) -> tuple[Cut, Axis]:
+    box, size, window, flip = geometry
+    cut = Cut(size[i, axis], window[i, axis], window[i, 2 + axis], flip[i, axis])
+    first, wanted = shown_range(cut, mode)
+    return cut, Axis(box[i, 2 + axis], cut.size, first, wanted)
+
+
+@kernel
+def _gather_views(
+    sources: Addresses,
+    shapes: Ints,
+    targets: Addresses,
+    geometry: Geometry,
+    resizing: tuple[int, int] | None,
+    mode: int,
+    fill: int,
+    mixed: bool | None,
+    how: Formula,
+    stream: bool,
+) -> bool:
+    box, scratch, room = geometry[0], 0, 0
+    for i in range(len(sources)):
+        _fetch_next(sources, shapes, i)
+        channels, height, width = shapes[i, 0], shapes[i, 1], shapes[i, 2]
+        source = Pixels(np.int64(sources[i]) + box[i, 0] * width + box[i, 1], channels, height * width, width, 1)
+        rows, down = _cut(geometry, i, np.int64(0), mode)
+        columns, across = _cut(geometry, i, np.int64(1), mode)
+        if rows.wanted == 0 or columns.wanted == 0:
+            continue
+        needed = own = window_bytes(columns.wanted)
+        if resizing is not None:
+            needed += scratch_bytes(channels, source.step, down, across, resizing[0], resizing[1])
+        if needed > room:
+            release(scratch)
+            room = needed + needed // 2
+            scratch = allocate(room)
+            if not scratch:
+                return False
+        if resizing is not None:  # noqa: SIM102 (numba leaves out a branch on None only if it stands alone)
+            if down.length != down.size or across.length != across.size:
+                part = resize(source, down, across, resizing[0], resizing[1], scratch + own)
+                corner = part.address - down.first * part.stride - across.first
+                source = Pixels(corner, channels, part.plane, part.stride, 1)
+        write_window(np.int64(targets[i]), source, rows, columns, mode, fill, mixed, how, stream, scratch)
+    finish_streaming()
+    release(scratch)
+    return True
