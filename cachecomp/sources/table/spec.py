@@ -1,6 +1,5 @@
 """What a recipe says about a table: its fields, and the keys of a split that concern the file."""
 
-import codecs
 import math
 from typing import Literal
 
@@ -75,6 +74,7 @@ class Multilabel(_Field, frozen=True, kw_only=True):
 class Category(_Field, frozen=True, kw_only=True):
     column: Name | None = None
     columns: Columns | None = None
+    missing: tuple[Name, ...] = ()  # Besides the empty cell.
 
     def __post_init__(self) -> None:
         _check_columns(self.column, self.columns)
@@ -131,10 +131,11 @@ class CsvOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     quote: Literal['"', "'", "none"] | None = None
     escape: Literal["\\"] | None = None
     decimal: Literal[".", ","] | None = None
-    thousands: Literal[",", ".", " ", "'"] | None = None
+    blank_rows: Literal["skip", "keep"] | None = None
     where: dict[Name, Value | tuple[Value, ...]] | None = None
     omit: tuple[str, ...] = ()
     part: tuple[float, float] | None = None
+    part_by: Name | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -144,11 +145,11 @@ class CsvOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
             raise ValueError(f"`seed` must be from 0 to 2**63 - 1, not {self.seed}")
         if self.delimiter is not None and (len(self.delimiter.encode()) != 1 or self.delimiter in "\"'\r\n"):
             raise ValueError(f'`delimiter` is one ASCII character (a tab is "\\t", in quotes), not {self.delimiter!r}')
-        if self.decimal is not None and self.decimal == self.thousands:
-            raise ValueError("`decimal` and `thousands` must differ")
+        if self.part_by is not None and self.part is None:
+            raise ValueError("`part_by` goes with `part`")
         if self.names == ():
             raise ValueError("`names` is empty")
         try:
-            codecs.lookup(self.encoding)
+            "a".encode(self.encoding)
         except LookupError:
             raise ValueError(f"unknown `encoding` {self.encoding!r}; try utf-8, utf-16 or cp1252") from None

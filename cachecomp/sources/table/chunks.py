@@ -1,0 +1,112 @@
+"""A file as runs of whole lines in UTF-8, whatever its compression and encoding."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cachecomp.errors import CacheError
+
+CHUNK_BYTES = 4 << 20
+MAX_ROW_BYTES = 16 << 20
+_UNPACK: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    data: bytes  # Ends with a line end.
+    first_line: int
+    count: int  # Of lines.
+    stored: int = 0  # How far into the file on disk reading had got.
+
+    def lines(self) -> list[str]:
+        return list(io.StringIO(self.data.decode(), newline=""))
+
+    def after(self, line: int) -> "Chunk":
+        skipped = min(line + 1 - self.first_line, self.count)
+        if skipped <= 0:
+            return self
+        rest = io.TextIOWrapper(io.BytesIO(self.data), "latin-1", newline="")
+        size = sum(len(rest.readline()) for _ in range(skipped))
+        return Chunk(self.data[size:], line + 1, self.count - skipped, self.stored)
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    name: str  # As the recipe spells it.
+    encoding: str
+
+    def place(self, line: int) -> str:
+        return f"{self.name}, line {line}"
+
+    def error(self, line: int, problem: str) -> CacheError:
+        return CacheError(f"{self.place(line)}: {problem}")
+
+    def unreadable(self, cause: Exception) -> CacheError:
+        reason = getattr(cause, "strerror", None) or cause
+        return CacheError(f"Cannot read {self.path}: {reason}. Check the file, and the split's `csv`.")
+
+    def chunks(self, size: int | None = None) -> Generator[Chunk, None, None]:
+        line, rest = 1, b""
+        for block, stored in self._blocks(size or CHUNK_BYTES):
+            if block:
+                # A final CR may be half of a CRLF.
+                end = max(block.rfind(b"\n"), block.rfind(b"\r", max(0, block.rfind(b"\n")), -1)) + 1
+                data, rest = (b"".join((rest, memoryview(block)[:end])), block[end:]) if end else (b"", rest + block)
+            else:
+                data, rest = rest and rest + b"\n", b""
+            if len(rest) > MAX_ROW_BYTES:
+                raise self.error(line, f"the line is longer than the limit of {MAX_ROW_BYTES >> 20} MB.")
+            if data:
+                data = data.removeprefix(codecs.BOM_UTF8) if line == 1 else data
+                self._check_utf8(data, line)
+                count = _count_lines(data)
+                yield Chunk(data, line, count, stored)
+                line += count
+
+    def _blocks(self, size: int) -> Generator[tuple[bytes, int], None, None]:
+        """UTF-8 bytes with the position on disk, and an empty block at the end."""
+        try:
+            with self.path.open("rb") as raw, _UNPACK.get(self.path.suffix.lower(), lambda file: file)(raw) as file:
+                if codecs.lookup(self.encoding).name == "utf-8":
+                    while block := file.read(size):
+                        yield block, raw.tell()
+                else:
+                    with io.TextIOWrapper(file, self.encoding, newline="") as text:
+                        while letters := text.read(size):
+                            yield letters.encode(), raw.tell()
+                yield b"", self.path.stat().st_size
+        except UnicodeError as error:
+            raise CacheError(f"{self.name} is not {self.encoding} text ({error}). Correct `encoding`.") from error
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise self.unreadable(error) from error
+
+    def _check_utf8(self, data: bytes, line: int) -> None:
+        try:
+            if not data.isascii():
+                data.decode()
+        except UnicodeDecodeError as error:
+            raise self.error(
+                line + _count_lines(data[: error.start]),
+                f"byte 0x{data[error.start]:02x} is not UTF-8 text. Save the file as CSV in UTF-8, or give the split "
+                "its `encoding`, such as cp1252, utf-16 or gb18030.",
+            ) from None
+
+
+def _count_lines(data: bytes) -> int:
+    codes = np.frombuffer(data, np.uint8)
+    ends = codes == ord("\n")
+    if b"\r" in data:
+        returns = codes == ord("\r")
+        returns[:-1] &= ~ends[1:]
+        ends |= returns
+    return int(np.count_nonzero(ends))

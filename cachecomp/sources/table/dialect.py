@@ -1,0 +1,173 @@
+"""How a file is laid out: its delimiter, quoting and header."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+from cachecomp.errors import CacheError
+from cachecomp.sources.table.chunks import MAX_ROW_BYTES, TextFile
+from cachecomp.sources.table.header import Header, is_pattern
+from cachecomp.sources.table.quoting import quotes_tabbed_cells
+from cachecomp.sources.table.spec import CsvOptions
+from cachecomp.sources.table.spelling import NUMERAL, fold
+
+MAX_COLUMNS = 20_000
+_HEAD_ROWS = 100
+_DELIMITERS = ",\t;|"
+
+Row = tuple[int, list[str]]  # The line on which it ends, and its cells.
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quote: str | None
+    escape: str | None = None
+    spaced: bool = False  # A space follows each delimiter.
+
+    def reader(self, lines: Iterable[str], strict: bool = False) -> Any:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quotechar=self.quote,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            escapechar=self.escape,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
+
+    def rows(self, lines: Iterable[str]) -> Iterator[Row]:
+        """A lenient look at the rows that are not blank. The strict reading reports what stops it."""
+        reader = self.reader(lines)
+        try:
+            yield from ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
+        except csv.Error:
+            return
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    header: Header
+    header_line: int  # Its last line, or 0 if there is no header.
+    width: int  # Cells in a row. Those that the header does not reach must be empty.
+
+
+def find_layout(file: TextFile, head: list[str], options: CsvOptions, wanted: Sequence[str]) -> Layout:
+    """`head` is the file's first lines. The header is the first row that holds the `wanted` columns."""
+    quote = None if options.quote == "none" else options.quote or '"'
+    tabs_first = ".tsv" in Path(file.name.lower()).suffixes
+    delimiters = options.delimiter or ("\t" + _DELIMITERS if tabs_first else _DELIMITERS)
+    views = {
+        delimiter: list(islice(Dialect(delimiter, quote, options.escape, True).rows(head), _HEAD_ROWS))
+        for delimiter in delimiters
+    }
+    if not any(views.values()):
+        raise CacheError(f"{file.name} is empty.")
+    if options.names is None:
+        delimiter, header_line, header = _find_header(file, views, wanted)
+    else:
+        header = Header(options.names, f"{file.name}, `names`")
+        delimiter = _delimiter_for(file, head, views, len(header.names), tabs_first)
+        spelled = list(map(fold, header.names))
+        header_line = next((line for line, cells in views[delimiter][:1] if list(map(fold, cells)) == spelled), 0)
+
+    body = [cells for line, cells in views[delimiter] if line > header_line]
+    width = _width(header.names, body)
+    if width > MAX_COLUMNS:
+        raise CacheError(
+            f"{file.name} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Load it as an array, and build "
+            "from a TensorDataset."
+        )
+    if delimiter == "\t" and options.quote is None and not quotes_tabbed_cells(file, header_line, width):
+        quote = None
+    unspaced = list(islice(Dialect(delimiter, quote, options.escape).rows(head), _HEAD_ROWS))
+    spaced = delimiter == " " or (delimiter != "\t" and _is_spaced(unspaced, header_line, width))
+    return Layout(Dialect(delimiter, quote, options.escape, spaced), header, header_line, width)
+
+
+def _find_header(file: TextFile, views: dict[str, list[Row]], wanted: Sequence[str]) -> tuple[str, int, Header]:
+    found = []
+    for delimiter, rows in views.items():
+        widest = max((len(cells) for _, cells in rows), default=0)
+        for line, cells in rows:
+            header = Header(cells, file.place(line))
+            hits = sum(bool(header.matches(name)) for name in wanted)
+            # A title fills the first cell alone, and so does any row under the wrong delimiter.
+            several = any(header.names[1:])
+            found.append(((-hits, not several, line, -len(cells)), delimiter, line, header))
+            if hits == len(wanted) and (several or widest == 1):
+                break
+    complete = [entry for entry in found if entry[0][0] == -len(wanted)]
+    if not complete:
+        header = min(found, key=lambda entry: entry[0])[3]
+        advice = " If the file has no header, give `names`; if this split lacks a field, list it under `omit`."
+        if len(header.names) == 1:
+            advice += " If its columns are separated by another sign, give `delimiter`."
+        if "\0" in "".join(header.names):
+            advice = " The file holds NUL bytes: is its `encoding` utf-16-le?"
+        raise header.lacks(next(name for name in wanted if not header.matches(name)), advice)
+
+    _, delimiter, line, header = min(complete, key=lambda entry: entry[0])
+    _, lone_delimiter, lone_line, lone = min(complete, key=lambda entry: (entry[2], entry[0]))
+    below = [cells for after, cells in views[lone_delimiter] if lone_line < after]
+    if lone_line < line and not all(map(is_pattern, wanted)) and below and len(below[0]) == 1 and len(wanted) == 1:
+        delimiter, line, header = lone_delimiter, lone_line, lone  # One column, whose texts mention its name.
+    _refuse_data(header, wanted, first=line == views[delimiter][0][0])
+    return delimiter, line, header
+
+
+def _refuse_data(header: Header, wanted: Sequence[str], first: bool) -> None:
+    """A row of numbers can match `*` or [0, 1]. It is a header only if it comes first and counts upwards."""
+    names = [header.names[column] for column in sorted({c for name in wanted for c in header.matches(name)})]
+    if all(map(NUMERAL.fullmatch, names)):
+        numbers = [float(name.replace(",", ".")) for name in header.names if NUMERAL.fullmatch(name)]
+        if not (first and all(a < b for a, b in pairwise(numbers)) and all(n.is_integer() for n in numbers)):
+            raise CacheError(f"{header.place} holds numbers, not names. If the file has no header, give `names`.")
+
+
+def _delimiter_for(file: TextFile, head: list[str], views: dict[str, list[Row]], width: int, tabs_first: bool) -> str:
+    """The delimiter that gives most rows `width` cells."""
+    if width == 1:
+        return next(iter(views))
+    if "\t" in views:  # Stray quotes are common here, and swallow lines.
+        verbatim = list(islice(Dialect("\t", None).rows(head), _HEAD_ROWS))
+        views = {**views, "\t": max(views["\t"], verbatim, key=lambda rows: _share(rows, width))}
+    shares = {delimiter: _share(rows, width) for delimiter, rows in views.items()}
+    best = [delimiter for delimiter, share in shares.items() if share == max(shares.values())]
+    if not shares[best[0]]:
+        line, cells = max((rows[0] for rows in views.values() if rows), key=lambda row: len(row[1]))
+        raise file.error(line, f"the row has {len(cells)} cells, but `names` lists {width}. Check it, or `delimiter`.")
+    if len(best) > 1 and not (tabs_first and best[0] == "\t"):
+        raise CacheError(f"{file.name}: both {best[0]!r} and {best[1]!r} give {width} columns. Set `delimiter`.")
+    return best[0]
+
+
+def _share(rows: list[Row], width: int) -> float:
+    return sum(len(cells) >= width and not any(cells[width:]) for _, cells in rows) / max(1, len(rows))
+
+
+def _width(names: list[str], body: list[list[str]]) -> int:
+    """The header's, unless only one of it and the rows ends in a delimiter."""
+    widths = set(map(len, body))
+    if len(widths) == 1:
+        width = widths.pop()
+        if not any(names[width:]) and not any(any(cells[len(names) :]) for cells in body):
+            return width
+    return len(names)
+
+
+def _is_spaced(rows: list[Row], header_line: int, width: int) -> bool:
+    def spaced(cells: list[str]) -> bool:
+        # Past a space and a quote, the cells of this reading cannot be trusted.
+        last = next((index for index, cell in enumerate(cells) if cell.startswith(' "')), len(cells))
+        return any(cells[1:]) and all(cell[0] == " " for cell in cells[1 : last + 1] if cell)
+
+    if any(line == header_line and spaced(cells) for line, cells in rows):
+        return True
+    body = [cells for line, cells in rows if line > header_line and any(cells[1:])]
+    return bool(body) and (not header_line or width > 2) and all(map(spaced, body))

@@ -1,0 +1,144 @@
+"""A file as pieces of whole, regular rows, each row with its line.
+
+DuckDB is fast, but it counts rows rather than lines, and passes over some faults. So it gets a chunk as it is
+only if every line is one full row. Any other chunk is first read strictly, and written again, by the csv module.
+"""
+
+import csv
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cachecomp.errors import CacheError
+from cachecomp.sources.table.chunks import MAX_ROW_BYTES, Chunk, TextFile
+from cachecomp.sources.table.dialect import Dialect, Layout
+from cachecomp.sources.table.spelling import quoted
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    data: bytes
+    lines: NDArray[np.int64]  # Where each row begins.
+    dialect: Dialect
+
+
+def pieces(file: TextFile, layout: Layout, blank_rows: str | None, chunks: Iterator[Chunk]) -> Iterator[Piece]:
+    body = (chunk for whole in chunks if (chunk := whole.after(layout.header_line)).count)
+    tidier = _Tidier(file, layout, blank_rows)
+    for chunk in body:
+        if _is_regular(chunk, layout):
+            yield Piece(chunk.data, np.arange(chunk.first_line, chunk.first_line + chunk.count), layout.dialect)
+        else:
+            yield from tidier.pieces(chunk, body)
+
+
+def _is_regular(chunk: Chunk, layout: Layout) -> bool:
+    dialect, data = layout.dialect, chunk.data
+    if dialect.spaced or dialect.escape or not 1 < layout.width <= len(layout.header.names):
+        return False
+    codes = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero(codes == ord("\n"))
+    if len(ends) != chunk.count or (b"\r" in data and not (codes[ends - 1] == ord("\r")).all()):
+        return False
+    delimiters = codes == ord(dialect.delimiter)
+    filled = np.arange(256) > ord(" ")
+    filled[[ord(dialect.delimiter), ord(dialect.quote or " "), 0xC2, 0xE1, 0xE2, 0xE3]] = False  # Or Unicode spaces.
+    starts = np.append(0, ends[:-1] + 1)
+    if not filled[codes[starts]].all() and not np.logical_or.reduceat(filled[codes], starts).all():
+        return False
+    if dialect.quote and dialect.quote.encode() in data:
+        is_quote = codes == ord(dialect.quote)
+        inside = np.logical_xor.accumulate(is_quote)
+        quotes = np.flatnonzero(is_quote)
+        neighbours = codes[np.append(quotes[0::2] - 1, quotes[1::2] + 1)]
+        if (
+            inside[ends].any()
+            or not np.isin(neighbours, list(f"{dialect.delimiter}{dialect.quote}\r\n".encode())).all()
+        ):
+            return False
+        delimiters &= ~inside
+    # DuckDB refuses a short row, so the total rules out a long one.
+    return bool(np.count_nonzero(delimiters) == chunk.count * (layout.width - 1))
+
+
+def explain(file: TextFile, layout: Layout, piece: Piece, cause: object) -> CacheError:
+    """The error for a piece that DuckDB refused, with the line at fault."""
+    if piece.dialect is layout.dialect:
+        chunk = Chunk(piece.data, int(piece.lines[0]), len(piece.lines))
+        try:
+            list(_Tidier(file, layout, "skip").pieces(chunk, iter(())))
+        except CacheError as error:
+            return error
+    return CacheError(f"Cannot read {file.name}, lines {piece.lines[0]} to {piece.lines[-1]}: {cause}")
+
+
+class _Tidier:
+    def __init__(self, file: TextFile, layout: Layout, blank_rows: str | None) -> None:
+        self.file, self.layout, self.blank_rows = file, layout, blank_rows
+        self.gap: int | None = None  # The first blank line of a file with one column.
+
+    def pieces(self, first: Chunk, more: Iterator[Chunk]) -> Iterator[Piece]:
+        """Reads on into `more` until a row ends where a chunk does."""
+        start, last = first.first_line, first.first_line + first.count - 1
+
+        def lines() -> Iterator[str]:
+            nonlocal last
+            yield from first.lines()
+            for chunk in more:
+                last += chunk.count
+                yield from chunk.lines()
+
+        reader = self.layout.dialect.reader(lines(), strict=True)
+        while start <= last:
+            text, starts, stop = io.StringIO(), [], last
+            write = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow
+            try:
+                for cells in reader:
+                    if row := self._row(cells, start):
+                        write(row)
+                        starts.append(start)
+                    start = first.first_line + reader.line_num
+                    if start > stop:
+                        break
+            except csv.Error as error:
+                raise self.file.error(start, _quote_problem(error)) from None
+            if starts:
+                yield Piece(text.getvalue().encode(), np.array(starts), Dialect(",", '"'))
+
+    def _row(self, cells: list[str], line: int) -> list[str] | None:
+        width, named = self.layout.width, len(self.layout.header.names)
+        if not (cells and cells[0].strip()) and not "".join(cells).strip():
+            if width > 1:
+                return cells if self.blank_rows == "keep" and len(cells) == width else None
+            if cells != [""]:  # That is "", which programs write for an empty cell on its own.
+                if self.blank_rows is None:
+                    self.gap = self.gap or line
+                return (cells[:1] or [""]) if self.blank_rows == "keep" else None
+        if self.gap:
+            raise self.file.error(
+                self.gap,
+                "in a file of one column, a blank line is ambiguous. Give the split `blank_rows: keep` if it is an "
+                "empty cell, or `blank_rows: skip`.",
+            )
+        if len(cells) != width or any(cells[named:]):
+            delimiter = self.layout.dialect.delimiter
+            raise self.file.error(
+                line,
+                f"the row has {len(cells)} cells, not {min(width, named)}: {quoted(delimiter.join(cells))}. Correct "
+                f"it, and put quotes around a cell that holds {delimiter!r} or a line break; or check the split's "
+                "`delimiter` and `quote`.",
+            )
+        return cells
+
+
+def _quote_problem(error: csv.Error) -> str:
+    if "field limit" in str(error):
+        return f"a quote is never closed, or a cell is longer than the limit of {MAX_ROW_BYTES >> 20} MB."
+    problem = "is never closed" if "end of data" in str(error) else "is not closed at the end of its cell"
+    return (
+        f'a quote {problem}. Write a quote inside quotes as "", or give the split `quote: none` if quotes are '
+        "ordinary text in this file, or `escape: '\\'` if it writes them as \\\"."
+    )

@@ -1,0 +1,169 @@
+"""The rows that one split takes from its file."""
+
+import stat
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import cache, cached_property
+from itertools import islice
+from pathlib import Path
+from queue import SimpleQueue
+
+import numpy as np
+import xxhash
+
+from cachecomp.errors import CacheError
+from cachecomp.machine import cores
+from cachecomp.sources.table.cells import Cells
+from cachecomp.sources.table.chunks import Chunk, TextFile
+from cachecomp.sources.table.dialect import Layout, find_layout
+from cachecomp.sources.table.engine import Engine, Refused
+from cachecomp.sources.table.header import asked
+from cachecomp.sources.table.pieces import Piece, explain, pieces
+from cachecomp.sources.table.selection import Selection
+from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Label, Multilabel, Number
+from cachecomp.sources.table.spelling import decimal_marks
+
+_HEAD_BYTES = 1 << 20
+_MAX_THREADS = 4  # The calling thread cannot keep up with more.
+
+
+class Reader:
+    def __init__(self, fields: dict[str, FieldSpec], options: CsvOptions, folder: Path) -> None:
+        self.all_fields, self.options = fields, options
+        self.fields = {name: spec for name, spec in fields.items() if name not in options.omit}
+        self.file = TextFile(folder / Path(options.csv or "").expanduser(), options.csv or "", options.encoding)
+        self._first_stamp: tuple[int, ...] | None = None
+
+    @cached_property
+    def digest(self) -> str:
+        self._check_unchanged()
+        digest = xxhash.xxh3_128()
+        try:
+            with self.file.path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+        except OSError as error:
+            raise self.file.unreadable(error) from error
+        return digest.hexdigest()
+
+    @cached_property
+    def head(self) -> Chunk:
+        """The file's first lines."""
+        self._check_unchanged()
+        head = Chunk(b"", 1, 0)
+        with closing(self.file.chunks(_HEAD_BYTES)) as chunks:
+            for chunk in chunks:
+                head = Chunk(head.data + chunk.data, 1, head.count + chunk.count, chunk.stored)
+                if head.count > 3 and len(head.data) > _HEAD_BYTES // 2:
+                    break
+        return head
+
+    @cached_property
+    def layout(self) -> Layout:
+        wanted = [name for spec in self.fields.values() for name in asked(spec)] + self._selecting_names()
+        return find_layout(self.file, self.head.lines(), self.options, list(dict.fromkeys(wanted)))
+
+    def names(self, field: str) -> list[str]:
+        """This file's names for the columns of a field."""
+        spec, header = self.all_fields[field], self.layout.header
+        if spec.column is not None:
+            return [header.names[header.find(str(spec.column))]]
+        others = [other for name, other in self.all_fields.items() if name != field]
+        labels = [str(other.column) for other in others if isinstance(other, Label | Multilabel)]
+        named = [name for other in others for name in asked(other)] + self._selecting_names()
+        return [found for name in asked(spec) for found in header.expand(name, named if name == "*" else labels)]
+
+    def sample(self) -> tuple[list[list[str]], float]:
+        """The first rows that `where` takes, and about how many rows of the split each stands for."""
+        rows = self._head_rows()
+        start, stop = self.options.part or (0, 1)
+        scale = (stop - start) * self.file.path.stat().st_size / max(1, self.head.stored)
+        selection = Selection(self.options, self.layout)
+        for column in selection.texts:
+            test = cache(selection.test(column))
+            rows = [row for row in rows if test(row[column])] or rows  # A sorted file may have none so early.
+        return rows, scale
+
+    def _head_rows(self) -> list[list[str]]:
+        layout = self.layout
+        rows = layout.dialect.rows(self.head.after(layout.header_line).lines())
+        return [cells for _, cells in rows if len(cells) == layout.width]
+
+    def cells(self, texts: Iterable[int], numbers: Iterable[int]) -> Iterator[Cells]:
+        """One pass over the selected rows, parsed a few pieces ahead."""
+        layout, decimal = self.layout, self._decimal
+        selection = Selection(self.options, layout)
+        as_text, as_number = sorted({*texts, *selection.texts}), sorted({*numbers, *selection.numbers})
+        threads = min(cores(), _MAX_THREADS)
+        engines: SimpleQueue[Engine] = SimpleQueue()
+
+        def parse(piece: Piece) -> Cells:
+            engine = engines.get()
+            try:
+                columns = engine.read(piece, as_text, as_number)
+            except Refused as cause:
+                raise explain(self.file, layout, piece, cause) from None
+            finally:
+                engines.put(engine)
+            stated = self.options.decimal is not None
+            return Cells(self.file, layout.header.names, piece, np.arange(len(piece.lines)), *columns, decimal, stated)
+
+        read = taken = 0
+        with ExitStack() as stack:
+            for _ in range(threads):
+                engines.put(stack.enter_context(closing(Engine(layout.width, decimal))))
+            pool = stack.enter_context(ThreadPoolExecutor(threads, "cachecomp-csv"))
+            chunks = stack.enter_context(closing(self.file.chunks()))
+            parsing = (
+                pool.submit(parse, piece) for piece in pieces(self.file, layout, self.options.blank_rows, chunks)
+            )
+            ahead: deque[Future[Cells]] = deque(islice(parsing, threads))
+            while ahead:
+                ahead.extend(islice(parsing, 1))
+                cells = ahead.popleft().result()
+                read += len(cells)
+                if cells := selection.apply(cells):
+                    taken += len(cells)
+                    yield cells
+        self._check_unchanged()
+        if not read:
+            raise CacheError(f"{self.file.name} has no rows below its header.")
+        selection.check_met(self.file.name)
+        if not taken:
+            raise CacheError(f"The split selects no rows of the {read:,} in {self.file.name}. Widen `part` or `where`.")
+
+    @cached_property
+    def _decimal(self) -> str:
+        """The mark that the first rows prove. A later cell that disagrees is an error."""
+        if self.options.decimal:
+            return self.options.decimal
+        delimiter = self.layout.dialect.delimiter
+        if delimiter == "," and b'"' not in self.head.data:
+            return "."
+        numbers = [name for name, spec in self.fields.items() if isinstance(spec, Number)]
+        columns = [self.layout.header.find(name) for field in numbers for name in self.names(field)]
+        proven, doubtful = decimal_marks(row[column] for row in self._head_rows() for column in columns)
+        if doubtful and not proven and delimiter == ";":  # Semicolons are the custom where points separate thousands.
+            raise CacheError(
+                f"{self.file.name}: {doubtful!r} is ambiguous, as its mark may or may not separate thousands. "
+                'Give the split its decimal mark: `decimal: "."` or `decimal: ","`.'
+            )
+        return "," if proven == {","} else "."
+
+    def _selecting_names(self) -> list[str]:
+        return [str(name) for name in (*(self.options.where or ()), self.options.part_by) if name is not None]
+
+    def _check_unchanged(self) -> None:
+        """The digest, the statistics and the rows must all come from one version of the file."""
+        try:
+            status = self.file.path.stat()
+        except OSError as error:
+            raise self.file.unreadable(error) from error
+        if not stat.S_ISREG(status.st_mode):
+            raise CacheError(f"{self.file.path} is not a regular file. The split's `csv` must name one.")
+        stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
+        self._first_stamp = self._first_stamp or stamp
+        if stamp != self._first_stamp:
+            raise CacheError(f"{self.file.name} changed while it was being read. Build again.")
