@@ -1,12 +1,12 @@
 """Runs the live steps of an image field on the CPU, for many samples at once."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
+from cachecomp.batch.buffers import Allocate
 from cachecomp.kernels.cpu.blur import blur
 from cachecomp.kernels.cpu.colour import recolour, repeat_channel
 from cachecomp.kernels.cpu.erase import erase
@@ -15,13 +15,12 @@ from cachecomp.kernels.cpu.view import gather
 from cachecomp.kernels.cpu.warp import warp
 from cachecomp.kernels.ops import Blur, Channels, Colour, Rows, View, Warp
 from cachecomp.steps.draws import Draws
-from cachecomp.steps.lowering import Lowered, Lowering
+from cachecomp.steps.lowering import MOST_CHANNELS, Lowered, Lowering
 from cachecomp.steps.sketch import Shape, columns
 from cachecomp.steps.step import Step
 from cachecomp.store.leaf import Leaf
 
-Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
-PerSample = TypeVar("PerSample")
+Images = torch.Tensor | list[torch.Tensor]
 _CHUNK_BYTES = 1 << 20  # Of intermediate images: they stay in the CPU's cache, yet Python runs seldom.
 _IN_PLACE: dict[type, Callable[[Rows, Any], None]] = {
     Colour: recolour,
@@ -48,25 +47,27 @@ class ImageProgram:
         self.lowering = Lowering(steps, leaf, channels, size, dtype)
         self.taken = len(self.lowering.forms)
         self.leaf, self.size, self.random = self.lowering.leaf, self.lowering.size, self.lowering.random
-        self.channels_last = channels_last and self.taken == len(steps)
+        self.channels_last = channels_last and self.taken == len(steps) and channels <= MOST_CHANNELS
 
-    def run(self, rows: Rows, draws: Draws, allocate: Allocate) -> torch.Tensor | list[torch.Tensor]:
+    def run(self, rows: Rows, draws: Draws, allocate: Allocate) -> Images:
         """An (n, channels, height, width) tensor; or, if `size` is None, a list of images."""
         work = self.lowering.lower(rows.shapes, draws)
         result, out = self._allocate(len(rows.addresses), work.shape, allocate)
         if work.stages:
             self._run_stages(rows, work, out)
+        elif work.shape[0] > MOST_CHANNELS:
+            gather(_as_one_plane(rows), None, _as_one_plane(out))
         else:
             gather(rows, work.view, out, work.conversion, self.channels_last)
         for stage in work.erases:
             erase(out, stage, self.channels_last)
         return result
 
-    def _allocate(self, count: int, shape: Shape, allocate: Allocate) -> tuple[Any, Rows]:
+    def _allocate(self, count: int, shape: Shape, allocate: Allocate) -> tuple[Images, Rows]:
         shapes, dtype = columns(count, np.int64, *shape), self.lowering.dtype
         if self.size:
             block = allocate((count, *self.size, shape[0]) if self.channels_last else (count, *shape), dtype)
-            result: Any = block.permute(0, 3, 1, 2) if self.channels_last else block
+            result: Images = block.permute(0, 3, 1, 2) if self.channels_last else block
             addresses = _spaced(block.data_ptr(), shape[0] * shape[1] * shape[2] * dtype.itemsize, count)
         else:
             lengths = shapes.prod(axis=1)
@@ -110,13 +111,18 @@ def _largest(rows: Rows, work: Lowered) -> int:
     return max(1, *(size if isinstance(size, int) else int(size.max(initial=0)) for size in sizes))
 
 
+def _as_one_plane(rows: Rows) -> Rows:
+    channels, height, width = rows.shapes.T
+    return Rows(rows.addresses, columns(len(width), np.int64, 1, channels * height, width))
+
+
 def _spaced(address: int, stride: int, count: int) -> Any:
     return np.arange(address, address + stride * count, stride, dtype=np.uint64)
 
 
-def _part(whole: PerSample, part: slice | None) -> PerSample:
+def _part(whole: Any, part: slice | None) -> Any:
     """A stage, or Rows, for only some of its samples."""
-    if part is None or not dataclasses.is_dataclass(whole):
+    if part is None or whole is None:
         return whole
     values = (getattr(whole, name) for name in whole.__dataclass_fields__)
     return type(whole)(*(value[part] if isinstance(value, np.ndarray) else value for value in values))

@@ -17,6 +17,8 @@ from cachecomp.steps.state import NoForm, State
 from cachecomp.steps.step import Step
 from cachecomp.store.leaf import Leaf
 
+MOST_CHANNELS = 4  # That the kernels take.
+
 
 @dataclass(slots=True)
 class Lowered:
@@ -45,7 +47,10 @@ class Lowering:
         self._stored_channels = channels = int(channels)
         plain = leaf.kind in ("pil", "pixels", "tensor", "Image") and leaf.dtype == "uint8" and leaf.mode is None
         for exact in (False, True):
-            self.forms, state = _take(steps if plain else [], State(leaf.kind, channels, self._stored_size, exact))
+            self.forms, state = _take(
+                steps if plain and channels <= MOST_CHANNELS else [],
+                State(leaf.kind, channels, self._stored_size, exact),
+            )
             if state.rows:
                 break
         self.channels, self.size, self._rows, self._exact = state.channels, state.size, state.rows, state.exact

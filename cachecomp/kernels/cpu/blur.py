@@ -101,4 +101,4 @@ def _convolve(
     for tap in range(1, radius + 1):
         weight, before, after = weights[tap], start - tap * step, start + tap * step
         for j in range(count):
-            out[j] += weight * (f32(values[u64(before + j)]) + f32(values[u64(after + j)]))
+            out[j] += weight * f32(values[u64(before + j)] + values[u64(after + j)])

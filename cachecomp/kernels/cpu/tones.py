@@ -49,11 +49,8 @@ def equalize(plane: Bytes) -> None:
         top = counts[level] if counts[level] else top
     step = (len(plane) - top) // 255
     if step:
-        # The table is (pixels below + step // 2) // step, which only grows, so no division is needed.
-        rest, new = step // 2, 0
+        below, share = step // 2 + 0.5, 1 / step  # The half keeps whole quotients from being rounded down.
         for level in range(256):
-            rest, counts[level] = rest + counts[level], new
-            while rest >= step and new < 255:
-                rest, new = rest - step, new + 1
+            below, counts[level] = below + counts[level], min(np.int32(below * share), 255)
         for j in range(len(plane)):
             plane[j] = counts[plane[j]]

@@ -17,8 +17,9 @@ from cachecomp.kernels.ops import Bools, Floats, Ints, Rows, Warp
 Addresses = NDArray[np.uint64]
 Bytes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
+Singles = NDArray[np.float32]
 f32, i32, u32, u64 = np.float32, np.int32, np.uint32, np.uint64
-_BORDER = 2
+_BORDER = 3
 _BAND = 512  # Pixels of the result that are worked on at a time, at least.
 
 
@@ -30,12 +31,10 @@ def warp(images: Rows, stage: Warp) -> None:
     common = images.addresses, images.shapes, stage.chosen, stage.matrix, stage.size, packed.ctypes.data
     fill = int.from_bytes(bytes(stage.fill), "little")
     if stage.filter == "nearest":
-        _nearest(*common, fill, np.empty(length, u32))
-    elif stage.filter == "bilinear":
-        taps, shares = np.empty((5, length), u32), np.empty((3, length), f32)
-        _bilinear(*common, fill, stage.edge == "sharp", stage.edge == "mask", taps, shares)
+        _nearest(*common, fill, stage.edge == "sharp", np.empty(length, u32))
     else:
-        _bicubic(*common, fill)
+        taps, shares = np.empty((5, length), u32), np.empty((7, length), f32)
+        _smooth(*common, fill, stage.filter == "bicubic", stage.edge == "sharp", stage.edge == "mask", taps, shares)
 
 
 @helper
@@ -68,15 +67,29 @@ def _byte(word: Any, channel: int) -> Any:
 
 
 @helper
-def _fixed(number: float) -> int:
-    return int(np.floor(number * 65536.0 + 0.5))
+def _level(word: Any, channel: int) -> Any:
+    return f32(i32(i32(u32(word) >> u32(8 * channel & 31)) & i32(255)))
+
+
+@helper
+def _fixed(row: Floats, bits: int) -> tuple[int, int, int]:
+    """One coordinate in fixed point: its steps across and down, and its value at the first pixel."""
+    one, first = float(1 << bits), row[2] + row[0] * 0.5 + row[1] * 0.5
+    return int(np.floor(row[0] * one + 0.5)), int(np.floor(row[1] * one + 0.5)), int(np.floor(first * one + 0.5))
 
 
 @kernel
 def _nearest(
-    addresses: Addresses, shapes: Ints, chosen: Bools, maps: Floats, sizes: Ints, memory: int, fill: int, taps: Words
+    addresses: Addresses,
+    shapes: Ints,
+    chosen: Bools,
+    maps: Floats,
+    sizes: Ints,
+    memory: int,
+    fill: int,
+    pillow: bool,
+    taps: Words,
 ) -> None:
-    """Coordinates advance in Pillow's 16 fractional bits, so that ties between two pixels go the same way."""
     for i in range(len(addresses)):
         if not chosen[i]:
             continue
@@ -85,14 +98,15 @@ def _nearest(
         packed = _pack(addresses[i], shapes[i], memory, fill, False)
         out = numba.carray(pointer(addresses[i]), channels * tall * wide, np.uint8)
         stride, band = width + 2 * _BORDER, _BAND // wide + 1
-        x_across, x_down, x_first = _fixed(m[0]), _fixed(m[1]), _fixed(m[2] + m[0] * 0.5 + m[1] * 0.5)
-        y_across, y_down, y_first = _fixed(m[3]), _fixed(m[4]), _fixed(m[5] + m[3] * 0.5 + m[4] * 0.5)
+        # Pillow turns and shears with only 16 fractional bits, which moves some pixels of a large image.
+        bits = 16 if pillow and (m[1] or m[3]) else 32
+        (x_across, x_down, x_first), (y_across, y_down, y_first) = _fixed(m, bits), _fixed(m[3:], bits)
         for top in range(0, tall, band):
             rows = min(band, tall - top)
             for row in range(rows):
                 fine_x, fine_y = x_first + (top + row) * x_down, y_first + (top + row) * y_down
                 for column in range(wide):
-                    x, y = fine_x >> 16, fine_y >> 16
+                    x, y = fine_x >> bits, fine_y >> bits
                     inside = (u64(x) < u64(width)) & (u64(y) < u64(height))
                     taps[u64(row * wide + column)] = packed[u64((y + _BORDER) * stride + x + _BORDER if inside else 0)]
                     fine_x, fine_y = fine_x + x_across, fine_y + y_across
@@ -103,7 +117,7 @@ def _nearest(
 
 
 @kernel
-def _bilinear(
+def _smooth(
     addresses: Addresses,
     shapes: Ints,
     chosen: Bools,
@@ -111,13 +125,14 @@ def _bilinear(
     sizes: Ints,
     memory: int,
     fill: int,
+    cubic: bool,
     sharp: bool,
     mask: bool,
     taps: Words,
-    shares: NDArray[np.float32],
+    shares: Singles,
 ) -> None:
-    bias = f32(0 if sharp else 0.5)
-    places, right, lower, kept = taps[4], shares[0], shares[1], shares[2]
+    bias = f32(1e-3 if sharp else 0.5)  # With none, rounding errors would truncate flat areas to the level below.
+    places, right, lower, kept, sums = taps[4], shares[0], shares[1], shares[2], shares[3:]
     for i in range(len(addresses)):
         if not chosen[i]:
             continue
@@ -138,22 +153,59 @@ def _bilinear(
                     upper, lower[j], y_kept = _locate(y, height, sharp)
                     places[j] = i32(upper * i32(stride)) + left
                     kept[j] = x_kept * y_kept if sharp or mask else f32(1)
-            for k in range(rows * wide):
-                at = u64(places[k])
-                taps[0, k], taps[1, k] = packed[at], packed[at + u64(1)]
-                taps[2, k], taps[3, k] = packed[at + u64(stride)], packed[at + u64(stride + 1)]
+            count = rows * wide
+            if cubic:
+                _bicubic(packed, stride, places[:count], right, lower, taps, sums[:channels])
+            else:
+                _bilinear(packed, stride, places[:count], right, lower, taps, sums[:channels])
             for c in range(channels):
-                start, outside = (c * tall + top) * wide, f32(_byte(fill, c))
-                for k in range(rows * wide):
-                    above = _between(f32(_byte(taps[0, k], c)), f32(_byte(taps[1, k], c)), right[k])
-                    below = _between(f32(_byte(taps[2, k], c)), f32(_byte(taps[3, k], c)), right[k])
-                    out[u64(start + k)] = i32(_between(outside, _between(above, below, lower[k]), kept[k]) + bias)
+                start, outside = (c * tall + top) * wide, _level(fill, c)
+                for k in range(count):
+                    level = _between(outside, sums[c, k], kept[k]) + bias
+                    out[u64(start + k)] = i32(min(max(level, f32(0)), f32(255)))
+
+
+@helper
+def _fetch(packed: Words, places: Words, offsets: tuple[int, int, int, int], taps: Words) -> None:
+    for k in range(len(places)):
+        at = np.int64(places[k])
+        taps[0, k], taps[1, k] = packed[u64(at + offsets[0])], packed[u64(at + offsets[1])]
+        taps[2, k], taps[3, k] = packed[u64(at + offsets[2])], packed[u64(at + offsets[3])]
+
+
+@helper
+def _bilinear(
+    packed: Words, stride: int, places: Words, right: Singles, lower: Singles, taps: Words, sums: Singles
+) -> None:
+    _fetch(packed, places, (0, 1, stride, stride + 1), taps)
+    for c in range(len(sums)):
+        for k in range(len(places)):
+            above = _between(_level(taps[0, k], c), _level(taps[1, k], c), right[k])
+            below = _between(_level(taps[2, k], c), _level(taps[3, k], c), right[k])
+            sums[c, k] = _between(above, below, lower[k])
+
+
+@helper
+def _bicubic(
+    packed: Words, stride: int, places: Words, right: Singles, lower: Singles, taps: Words, sums: Singles
+) -> None:
+    for row in range(4):
+        start = (row - 1) * stride
+        _fetch(packed, places, (start - 1, start, start + 1, start + 2), taps)
+        for c in range(len(sums)):
+            for k in range(len(places)):
+                x0, x1, x2, x3 = _cubic(right[k])
+                y0, y1, y2, y3 = _cubic(lower[k])
+                line = x0 * _level(taps[0, k], c) + x1 * _level(taps[1, k], c)
+                line += x2 * _level(taps[2, k], c) + x3 * _level(taps[3, k], c)
+                weight = y0 if row == 0 else y1 if row == 1 else y2 if row == 2 else y3
+                sums[c, k] = weight * line + (sums[c, k] if row else f32(0))
 
 
 @helper
 def _locate(at: float, side: int, sharp: bool) -> tuple[Any, Any, Any]:
     """The first tap's index in the packed image, the second tap's share, and how much of the sample lies inside."""
-    near = min(max(f32(0), f32(at + (_BORDER - 0.5))), f32(side + _BORDER))
+    near = min(max(f32(_BORDER - 1), f32(at + (_BORDER - 0.5))), f32(side + _BORDER))
     overlap = min(near - f32(_BORDER - 1), f32(side + _BORDER) - near)
     inside = f32(1) if (at >= 0) & (at < side) else f32(0)
     return i32(near), near - f32(i32(near)), inside if sharp else min(max(overlap, f32(0)), f32(1))
@@ -162,39 +214,6 @@ def _locate(at: float, side: int, sharp: bool) -> tuple[Any, Any, Any]:
 @helper
 def _between(first: Any, second: Any, share: Any) -> Any:
     return first + (second - first) * share
-
-
-@kernel
-def _bicubic(
-    addresses: Addresses, shapes: Ints, chosen: Bools, maps: Floats, sizes: Ints, memory: int, fill: int
-) -> None:
-    """Only Pillow has this filter, so its edge is always sharp."""
-    for i in range(len(addresses)):
-        if not chosen[i]:
-            continue
-        channels, height, width = shapes[i, 0], shapes[i, 1], shapes[i, 2]
-        tall, wide, m = sizes[i, 0], sizes[i, 1], maps[i]
-        packed = _pack(addresses[i], shapes[i], memory, 0, True)
-        out = numba.carray(pointer(addresses[i]), (channels, tall, wide), np.uint8)
-        stride = width + 2 * _BORDER
-        for row in range(tall):
-            for column in range(wide):
-                x = m[0] * (column + 0.5) + m[1] * (row + 0.5) + m[2]
-                y = m[3] * (column + 0.5) + m[4] * (row + 0.5) + m[5]
-                if not (0 <= x < width and 0 <= y < height):
-                    for c in range(channels):
-                        out[c, row, column] = _byte(fill, c)
-                    continue
-                left, upper = int(x + 0.5), int(y + 0.5)  # Two before the nearest corner, counted from the border.
-                across, down = _cubic(f32(x + 0.5 - left)), _cubic(f32(y + 0.5 - upper))
-                for c in range(channels):
-                    total = f32(1e-3)  # Or a flat area would be truncated to the level below.
-                    for k in range(4):
-                        line = f32(0)
-                        for j in range(4):
-                            line += across[j] * f32(_byte(packed[u64((upper + k) * stride + left + j)], c))
-                        total += down[k] * line
-                    out[c, row, column] = i32(min(max(total, f32(0)), f32(255)))
 
 
 @helper

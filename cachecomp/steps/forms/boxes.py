@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cachecomp.kernels.cpu.jit import kernel
+from cachecomp.kernels.cpu.jit import brief_kernel
 from cachecomp.kernels.ops import Floats, Ints
 from cachecomp.steps.forms.base import bounds
 from cachecomp.steps.sketch import Pair, columns
@@ -28,7 +28,7 @@ class Boxes:
         return {"top": boxes[0], "left": boxes[1], "height": boxes[2], "width": boxes[3]}
 
 
-@kernel
+@brief_kernel
 def _draw(
     numbers: Floats, sizes: Ints, least: float, most: float, narrow: float, wide: float, crop: bool, boxes: Ints
 ) -> None:

@@ -46,7 +46,7 @@ class ToPILImage(Identity):
     takes_arrays = True
 
     def prepare(self, state: State) -> None:
-        require(not state.is_float and state.channels <= 4 and (state.kind != "pil" or not self.v1))
+        require(not state.is_float and (state.kind != "pil" or not self.v1))
         require(self.args.get("mode") in (None, ("L", "LA", "RGB", "RGBA")[state.channels - 1]))
         state.kind = "pil"
 

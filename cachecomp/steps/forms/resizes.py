@@ -23,8 +23,8 @@ def _filter(form: Form, state: State) -> Filter:
     name: Filter = form.args["interpolation"]
     if state.kind == "pil":
         return pillow_filter(name, state)
-    # torch's "nearest" picks other pixels. Its bicubic overshoots unclamped, except on v2's own uint8 path.
-    require(name == "bilinear" or (name == "bicubic" and not form.v1 and not state.is_float))
+    # torch's "nearest" picks other pixels. On floats, bicubic overshoots the range that levels can hold.
+    require(name == "bilinear" or (name == "bicubic" and not state.is_float))
     require(form.args["antialias"] is True)
     return name
 
@@ -67,11 +67,16 @@ class RandomResizedCrop(Form):
     def prepare(self, state: State) -> None:
         self.filter, self.boxes = _filter(self, state), Boxes(self.args, crop=True)
         self.size = state.size = sides(self.args["size"])
-        require(self.boxes.ratio[0] < 2 and self.boxes.ratio[1] > 0.5)  # Or the fall-back box can be empty.
+        self.is_tensor = state.is_tensor
+        self.can_be_empty = self.boxes.ratio[0] >= 2 or self.boxes.ratio[1] <= 0.5  # The fall-back, on a sliver.
 
     def draw(self, numbers: Floats, size: Pair) -> dict[str, Each]:
         return self.boxes.draw(numbers, size)
 
     def lower(self, sketch: Sketch, top: Each, left: Each, height: Each, width: Each) -> None:
+        if self.can_be_empty:
+            if self.is_tensor:
+                sketch.refuse(height * width == 0, RuntimeError, "No box has RandomResizedCrop's ratio")
+            height, width = np.maximum(height, 1), np.maximum(width, 1)
         sketch.crop((top, left), (height, width))
         sketch.resize(self.size, self.filter)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cachecomp.kernels.cpu.jit import helper, kernel
+from cachecomp.kernels.cpu.jit import brief_kernel, helper
 from cachecomp.kernels.ops import Floats, Ints, Warp
 from cachecomp.steps.forms.base import Form, between, bounds
 from cachecomp.steps.forms.resizes import pillow_filter
@@ -19,7 +19,7 @@ class Warping:
     def __init__(self, args: dict[str, Any], state: State) -> None:
         state.require_pixels()
         self.filter = args["interpolation"] if state.is_tensor else pillow_filter(args["interpolation"], state)
-        require(state.channels <= 4 and (state.kind == "pil" or self.filter in ("nearest", "bilinear")))
+        require(state.kind == "pil" or self.filter in ("nearest", "bilinear"))
         self.edge: Literal["sharp", "fade", "mask"] = "sharp"
         if state.is_tensor:
             self.edge = "fade" if args["fill"] is None else "mask"
@@ -52,7 +52,7 @@ class Warping:
         sketch.add(stage, (sketch.channels, size[:, 0], size[:, 1]) if expand else None)
 
 
-@kernel
+@brief_kernel
 def _invert(motions: Floats, chosen: Any, expand: bool, matrix: Floats, size: Ints) -> None:
     """Undo a shear along x, one along y, a turn and a scaling, all about the centre, and then a shift."""
     for i in range(len(motions)):
