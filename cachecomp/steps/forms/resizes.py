@@ -40,7 +40,8 @@ class Resize(Form):
         if self.longest is not None:
             require(not self.fixed and isinstance(self.longest, int) and self.longest > (self.shortest or 0))
         require(self.shortest or self.longest)
-        state.size = self.fixed or (state.size and self._target(state.size))
+        size = self.fixed or (state.size and self._target(state.size))
+        state.size = size if size and all(size) else None  # An empty result is refused when it is lowered.
 
     def _target(self, size: Pair) -> Pair:
         height, width = size
