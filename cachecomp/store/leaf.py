@@ -1,8 +1,12 @@
 """How one value of a sample is stored, and what it comes back as."""
 
-from typing import Literal
+import sys
+from collections.abc import Callable
+from typing import Any, Literal
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 Kind = Literal[
     "pil",  # Planar: (channels, height, width).
@@ -18,10 +22,114 @@ Kind = Literal[
     "bytes",
     "plain",  # None, or a list of plain data, as MessagePack.
 ]
+DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
+DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: Kind
     dtype: str  # numpy's name for it, or "bfloat16", whose bits are stored as uint16.
     mode: str | None = None  # A PIL mode that the channel count does not imply (it implies L, LA, RGB, RGBA).
-    palette: bytes | None = None
+
+    @property
+    def stored(self) -> str:
+        return "uint16" if self.dtype == "bfloat16" else self.dtype
+
+    def __str__(self) -> str:
+        return f"{self.mode or self.dtype} {'PIL image' if self.kind == 'pil' else self.kind}"
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) is list:
+        return all(map(is_plain, value))
+    if type(value) is dict:
+        return all(type(key) is str and is_plain(each) for key, each in value.items())
+    return value is None or type(value) in (bool, int, float, str, bytes)
+
+
+def encode(value: Any) -> tuple[Leaf, NDArray[Any]]:
+    """The value as an array. Raises TypeError for what cannot be stored as plain data."""
+    torch, pil = sys.modules.get("torch"), sys.modules.get("PIL.Image")
+    if isinstance(value, str):
+        return Leaf("text", "uint8"), np.frombuffer(value.encode("utf-8", "surrogatepass"), np.uint8)
+    if isinstance(value, bytes):
+        return Leaf("bytes", "uint8"), np.frombuffer(value, np.uint8)
+    if isinstance(value, np.ndarray | np.generic):
+        return _leaf("array" if isinstance(value, np.ndarray) else "scalar", np.asarray(value))
+    if isinstance(value, bool | int | float):
+        return _leaf("number", np.array(value, np.int64 if type(value) is int else None))
+    if torch and isinstance(value, torch.Tensor):
+        kind: Any = type(value).__name__ if type(value).__name__ in ("Image", "Mask", "Video") else "tensor"
+        tensor = value.detach().as_subclass(torch.Tensor)
+        if tensor.dtype == torch.bfloat16:
+            return Leaf(kind, "bfloat16"), tensor.view(torch.uint16).numpy(force=True)
+        return _leaf(kind, tensor.numpy(force=True))
+    if pil and isinstance(value, pil.Image):
+        mode = None if value.mode in _MODES.values() else value.mode
+        pixels = planar(np.asarray(value))
+        return _leaf("pil", pixels.view(np.uint8) != 0 if mode == "1" else pixels, mode)
+    if is_plain(value):
+        return Leaf("plain", "uint8"), np.frombuffer(msgspec.msgpack.encode(value), np.uint8)
+    raise TypeError(f"a {type(value).__name__} cannot be stored")
+
+
+def planar(pixels: NDArray[Any]) -> NDArray[Any]:
+    return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+
+
+def _leaf(kind: Kind, array: NDArray[Any], mode: str | None = None) -> tuple[Leaf, NDArray[Any]]:
+    name = array.dtype.name
+    if name not in DTYPES:
+        raise TypeError(f"an array of {array.dtype} cannot be stored")
+    return Leaf(kind, name, mode), array.astype(name, copy=False)
+
+
+def decoder(leaf: Leaf) -> Callable[[NDArray[Any]], Any]:
+    """The inverse of `encode`. The value may share memory with the array that it is given."""
+    match leaf.kind:
+        case "pil":
+            return lambda array: _pil(array, leaf.mode)
+        case "pixels":
+            return lambda array: np.ascontiguousarray(array.transpose(1, 2, 0))
+        case "array":
+            return np.asarray
+        case "scalar":
+            return lambda array: array[()]
+        case "number":
+            return lambda array: array.item()
+        case "text":
+            return lambda array: str(array.data, "utf-8", "surrogatepass")
+        case "bytes":
+            return lambda array: array.tobytes()
+        case "plain":
+            return lambda array: msgspec.msgpack.decode(array.data)
+    import torch
+
+    def from_bits(array: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array).view(torch.bfloat16)
+
+    tensor: Callable[[Any], torch.Tensor] = from_bits if leaf.dtype == "bfloat16" else torch.from_numpy
+    if leaf.kind == "tensor":
+        return tensor
+    from torchvision import tv_tensors
+
+    return lambda array: tensor(array).as_subclass(getattr(tv_tensors, leaf.kind))
+
+
+def _pil(planes: NDArray[Any], mode: str | None) -> Any:
+    from PIL import Image, ImageMode
+
+    channels, height, width = planes.shape
+    mode = mode or _MODES[channels]
+    if mode == "1":
+        return Image.fromarray(planes[0])
+    if channels == 1:
+        return Image.frombytes(mode, (width, height), planes.astype(ImageMode.getmode(mode).typestr).tobytes())
+    return Image.merge(mode, [Image.frombuffer("L", (width, height), plane, "raw", "L", 0, 1) for plane in planes])
+
+
+def is_planar_image(leaf: Leaf, shape: tuple[int | None, ...]) -> bool:
+    """Whether rows are what the image kernels take."""
+    kinds = leaf.kind in ("pil", "pixels", "tensor", "Image") and leaf.dtype == "uint8" and leaf.mode is None
+    return kinds and len(shape) == 3 and shape[0] in _MODES

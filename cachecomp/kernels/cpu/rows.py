@@ -1,0 +1,108 @@
+"""Finding rows in shards and copying them, whatever they hold."""
+
+import mmap
+import os
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+from numpy.typing import NDArray
+
+from cachecomp.kernels.cpu.jit import helper, kernel, pointer
+from cachecomp.kernels.ops import Ints
+
+Addresses = NDArray[np.uint64]
+
+if hasattr(os, "register_at_fork"):
+    # A worker forked while a prefetch thread compiles would wait for this lock for ever.
+    _release = global_compiler_lock.release
+    os.register_at_fork(before=global_compiler_lock.acquire, after_in_parent=_release, after_in_child=_release)
+
+_madvise = numba.types.ExternalFunction("madvise", numba.int32(numba.uint64, numba.uint64, numba.int32))
+_WILL_NEED = getattr(mmap, "MADV_WILLNEED", 0)
+_PAGE = mmap.PAGESIZE
+_MOST_ADVICE = 128 << 10  # Linux reads no more than the device's window for one call, and this is the usual least.
+
+
+@kernel
+def find(indices: Ints, bases: Addresses, shard_rows: int, row_size: int, out: Addresses) -> None:
+    """The address of each of some equal rows. The indices must be in range."""
+    rows, size = np.uint64(shard_rows), np.uint64(row_size)
+    if len(bases) == 1:
+        for i in range(len(indices)):
+            out[i] = bases[0] + np.uint64(indices[i]) * size
+    else:
+        for i in range(len(indices)):
+            shard = np.uint64(indices[i]) // rows
+            out[i] = bases[shard] + (np.uint64(indices[i]) - shard * rows) * size
+
+
+@kernel
+def follow(
+    indices: Ints, bases: Addresses, sizes: Ints, shard_rows: int, itemsize: int, expected: Ints,
+    entries: Addresses, shapes: Ints,
+) -> int:  # fmt: skip
+    """Turn the addresses of index entries into those of their rows. Returns a row that leaves its shard, or -1."""
+    for i in range(len(indices)):
+        entry = numba.carray(pointer(entries[i]), 1 + len(expected), np.int64)
+        shard = indices[i] // shard_rows
+        items = 1.0  # A float cannot wrap round.
+        for axis in range(len(expected)):
+            shapes[i, axis] = entry[1 + axis]
+            items *= entry[1 + axis]
+            if entry[1 + axis] < 0 or (expected[axis] >= 0 and entry[1 + axis] != expected[axis]):
+                return int(indices[i])
+        if entry[0] < 0 or (entry[0] + items) * itemsize > sizes[shard]:
+            return int(indices[i])
+        entries[i] = bases[shard] + np.uint64(entry[0] * itemsize)
+    return -1
+
+
+@helper
+def _copy(source: Any, target: Any, count: int, word: Any) -> None:
+    rows, out = numba.carray(pointer(source), count, word), numba.carray(pointer(target), count, word)
+    for k in range(np.uint64(count)):
+        out[k] = rows[k]
+
+
+@kernel
+def copy_equal(addresses: Addresses, size: int, target: int) -> None:
+    count = len(addresses)
+    if size == 8 or size == 16:  # Labels and pairs: a loop for each row would cost more than the row.
+        words = numba.carray(pointer(target), (count, size // 8), np.uint64)
+        for i in range(count):
+            row = numba.carray(pointer(addresses[i]), size // 8, np.uint64)
+            words[i, 0] = row[0]
+            words[i, size // 8 - 1] = row[size // 8 - 1]
+    elif size % 4 == 0:
+        for i in range(count):
+            _copy(addresses[i], target + i * size, size // 4, np.uint32)
+    else:
+        for i in range(count):
+            _copy(addresses[i], target + i * size, size, np.uint8)
+
+
+@kernel
+def copy_unequal(addresses: Addresses, sizes: Ints, target: int) -> None:
+    for i in range(len(addresses)):
+        _copy(addresses[i], target, sizes[i], np.uint8)
+        target += sizes[i]
+
+
+@kernel
+def will_need(addresses: Addresses, sizes: Ints) -> None:
+    """Have the disk start on exactly these rows, all at once."""
+    asked = end = np.int64(0)
+    for i in range(len(addresses)):
+        start, stop = np.int64(addresses[i]) // _PAGE * _PAGE, np.int64(addresses[i]) + sizes[i]
+        if not asked <= start <= end:  # Not the next row of a run.
+            if asked < end:
+                _madvise(asked, end - asked, _WILL_NEED)
+            asked = end = start
+        end = max(end, stop)
+        while end - asked >= _MOST_ADVICE:
+            _madvise(asked, _MOST_ADVICE, _WILL_NEED)
+            asked += _MOST_ADVICE
+    if asked < end:
+        _madvise(asked, end - asked, _WILL_NEED)

@@ -1,0 +1,33 @@
+"""Read-only memory maps that hold no file descriptor, so that thousands of shards can be open at once."""
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+
+import numpy as np
+from numpy.typing import NDArray
+
+if sys.platform == "win32":
+
+    def map_file(descriptor: int, size: int) -> NDArray[np.uint8]:
+        return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
+
+else:
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+    class _Map:
+        def __init__(self, descriptor: int, size: int) -> None:
+            address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+            if address == ctypes.c_void_p(-1).value:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
+            # Not at exit: a prefetch thread may still be reading.
+            weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+    def map_file(descriptor: int, size: int) -> NDArray[np.uint8]:
+        return np.asarray(_Map(descriptor, size))

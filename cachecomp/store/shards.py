@@ -1,0 +1,145 @@
+"""Writing rows to shard files. In both formats a shard is its rows' raw bytes, after a header of fixed size."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from cachecomp.store.block import Block
+from cachecomp.store.manifest import Format
+
+HEADER: dict[Format, int] = {"npy": 256, "zarr": 0}
+SHARD_BYTES = 64 << 20
+
+
+class Part(msgspec.Struct, frozen=True):
+    """A finished shard file of one field, staged or in a generation."""
+
+    path: str
+    offset: int
+    size: int
+    checksum: str
+    rows: int
+    shape: tuple[int | None, ...]
+    packed_shapes: bytes = b""  # Of unequal rows, in the narrowest unsigned type.
+
+    @property
+    def shapes(self) -> NDArray[np.int64]:
+        if not self.packed_shapes:
+            return np.tile(np.array(self.shape, np.int64), (self.rows, 1))
+        width = len(self.packed_shapes) // (self.rows * len(self.shape))
+        return np.frombuffer(self.packed_shapes, f"<u{width}").reshape(self.rows, -1).astype(np.int64)
+
+
+def pack(shapes: NDArray[np.int64]) -> tuple[tuple[int | None, ...], bytes]:
+    """A Part's `shape` and `packed_shapes`."""
+    shape = tuple(int(sizes[0]) if (sizes == sizes[0]).all() else None for sizes in shapes.T)
+    return shape, shapes.astype(np.min_scalar_type(shapes.max())).tobytes() if None in shape else b""
+
+
+class ShardWriter:
+    """Writes with plain system calls: a full disk is then an error, where a memory map would give SIGBUS."""
+
+    def __init__(self, path: Path, format: Format, dtype: str) -> None:
+        self.rows = 0
+        self._path, self._format, self._dtype = path, format, np.dtype(dtype)
+        self._file = open(path, "wb", buffering=1 << 20)  # noqa: SIM115
+        self._file.seek(HEADER[format])
+        self._hash = xxhash.xxh3_128()
+        self._runs: list[list[Any]] = []  # [shape, count] for equal rows, [shapes, None] for unequal ones.
+
+    def add_row(self, array: NDArray[Any]) -> None:
+        self._write(array.tobytes(), array.shape, 1)
+
+    def add(self, block: Block) -> None:
+        data = np.ascontiguousarray(block.data, self._dtype).reshape(-1).view(np.uint8).data
+        if block.shapes is None:
+            return self._write(data, block.data.shape[1:], len(block))
+        self._write(data, None, len(block))
+        self._runs[-1] = [block.shapes, None]
+
+    def _write(self, data: bytes | memoryview, shape: tuple[int, ...] | None, rows: int) -> None:
+        self._file.write(data)
+        self._hash.update(data)
+        self.rows += rows
+        if self._runs and self._runs[-1][1] and self._runs[-1][0] == shape:
+            self._runs[-1][1] += rows
+        else:
+            self._runs.append([shape, rows])
+
+    def finish(self, chunk_rows: int) -> Part:
+        """`chunk_rows` is what a Zarr chunk of equal rows must be padded to."""
+        shape, packed = self._shapes()
+        offset = HEADER[self._format]
+        size = self._file.tell() - offset
+        equal_shape = [each for each in shape if each is not None] if not packed else None
+        with self._file:
+            if self._format == "npy":
+                whole = (size // self._dtype.itemsize,) if equal_shape is None else (self.rows, *equal_shape)
+                self._file.seek(0)
+                self._file.write(_npy_header(self._dtype, whole))
+            else:
+                padded = size if equal_shape is None else chunk_rows * math.prod(equal_shape) * self._dtype.itemsize
+                self._file.truncate(max(padded, self._dtype.itemsize))
+        return Part(os.fspath(self._path), offset, size, self._hash.hexdigest(), self.rows, shape, packed)
+
+    def _shapes(self) -> tuple[tuple[int | None, ...], bytes]:
+        if len(self._runs) == 1 and self._runs[0][1]:
+            return self._runs[0][0], b""
+        return pack(np.concatenate([np.tile(np.array(s, np.int64), (count or 1, 1)) for s, count in self._runs]))
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError):  # The disk may be full.
+            self._file.close()
+
+
+def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """numpy's own writer pads to a length that depends on the shape, which is known only after the rows."""
+    length = HEADER["npy"] - 10
+    text = repr({"descr": dtype.str, "fortran_order": False, "shape": shape}).ljust(length - 1) + "\n"
+    if len(text) > length:
+        raise ValueError(f"a row has too many dimensions for an npy shard: {shape[1:]}")
+    return np.lib.format.magic(1, 0) + length.to_bytes(2, "little") + text.encode()
+
+
+class FieldWriter:
+    """Cuts a stream of blocks into shards, with as many rows each as the first block suggests."""
+
+    def __init__(self, stem: Path, format: Format, dtype: str) -> None:
+        self._stem, self._format, self._dtype = stem, format, dtype
+        self._parts: list[Part] = []
+        self._shard: ShardWriter | None = None
+        self._shard_rows = 0
+
+    def add(self, block: Block) -> None:
+        if len(block) and not self._shard_rows:
+            self._shard_rows = power_of_two(SHARD_BYTES / max(block.data.nbytes / len(block), 16))
+        while len(block):
+            if self._shard is None:
+                path = self._stem.with_name(f"{self._stem.name}-{len(self._parts)}")
+                self._shard = ShardWriter(path, self._format, self._dtype)
+            head, block = block.split(self._shard_rows - self._shard.rows)
+            self._shard.add(head)
+            if self._shard.rows == self._shard_rows:
+                self.finish()
+
+    def finish(self) -> list[Part]:
+        if self._shard:
+            self._parts.append(self._shard.finish(self._shard_rows if self._parts else self._shard.rows))
+            self._shard = None
+        return self._parts
+
+    def abandon(self) -> None:
+        if self._shard:
+            self._shard.abandon()
+
+
+def power_of_two(limit: float) -> int:
+    """The largest that does not exceed the limit, and at least 1."""
+    return 1 << (max(int(limit), 1).bit_length() - 1)

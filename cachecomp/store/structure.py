@@ -1,0 +1,159 @@
+"""The nesting of a sample: which fields it is made of, and how they are put together again."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from cachecomp.store.leaf import Leaf, encode, is_plain
+
+Key = int | str
+
+
+class Group(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A container. The last three types are single values that take several fields to store."""
+
+    type: Literal["tuple", "list", "dict", "namedtuple", "BoundingBoxes", "KeyPoints", "palette image"]
+    members: "tuple[str | Group, ...]"
+    keys: tuple[Key, ...] | None = None
+    name: str | None = None  # A namedtuple's.
+
+    @property
+    def is_container(self) -> bool:
+        return self.type in ("tuple", "list", "dict", "namedtuple")
+
+    @property
+    def member_keys(self) -> Sequence[Key]:
+        return self.keys or () if self.type == "dict" else range(len(self.members))
+
+
+Node = str | Group  # A str names a field.
+
+
+class Layout(msgspec.Struct, frozen=True):
+    node: Node
+    leaves: dict[str, Leaf]
+    ranks: tuple[int, ...]  # How many dimensions each field has.
+
+    def __str__(self) -> str:
+        ranks = dict(zip(self.leaves, self.ranks, strict=True))
+        return str(outline(self.node, lambda name: f"{ranks[name]}-d {self.leaves[name]}")).replace("'", "")
+
+
+def dissect(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
+    """A value's layout, with fields named after `name`, and an array for each field."""
+    leaves: dict[str, Leaf] = {}
+    arrays = []
+
+    def visit(value: Any, name: str) -> Node:
+        if opened := _open(value):
+            group, members = opened
+            names = [f"{name}.{key}" if name else str(key) for key in group.keys or range(len(members))]
+            return msgspec.structs.replace(group, members=tuple(map(visit, members, names)))
+        name = name or "sample"
+        while name in leaves:
+            name += "_"
+        leaves[name], array = encode(value)
+        arrays.append(array)
+        return name
+
+    node = visit(value, name)
+    return Layout(node, leaves, tuple(array.ndim for array in arrays)), arrays
+
+
+def _open(value: Any) -> tuple[Group, Sequence[Any]] | None:
+    kind: Any = type(value).__name__
+    if isinstance(value, Mapping):
+        if not all(type(key) in (int, str) for key in value):
+            raise TypeError("a dict whose keys are not strings or integers cannot be stored")
+        return Group("dict", (), tuple(value)), list(value.values())
+    if isinstance(value, tuple):
+        fields = getattr(value, "_fields", None)
+        return Group("namedtuple", (), fields, kind) if fields else Group("tuple", ()), value
+    if isinstance(value, list) and not is_plain(value):
+        return Group("list", ()), value
+    if kind in ("BoundingBoxes", "KeyPoints") and hasattr(value, "canvas_size"):
+        settings = {"canvas_size": list(map(int, value.canvas_size))}
+        if kind == "BoundingBoxes":
+            settings |= {"format": value.format.name, "clamping_mode": value.clamping_mode}
+        return Group(kind, (), ("data", *settings)), [value, *settings.values()]
+    if hasattr(value, "getpalette") and value.mode == "P":
+        # In a list, the transparency has one type for all rows.
+        members = [np.asarray(value), bytes(value.getpalette() or ()), [value.info.get("transparency")]]
+        return Group("palette image", (), ("data", "palette", "transparency")), members
+    return None
+
+
+def close(group: Group, members: Sequence[Any]) -> Any:
+    """The value that a group of these members stands for."""
+    match group.type:
+        case "tuple":
+            return tuple(members)
+        case "list":
+            return list(members)
+        case "dict":
+            return dict(zip(group.keys or (), members, strict=True))
+        case "namedtuple":
+            return _named(group.name, group.keys, *members)
+        case "palette image":
+            from PIL import Image
+
+            image = Image.fromarray(members[0])
+            image.putpalette(members[1])
+            if members[2][0] is not None:
+                image.info["transparency"] = members[2][0]
+            return image
+    from torchvision import tv_tensors
+
+    settings = dict(zip(map(str, group.keys or ()), members, strict=True))
+    return getattr(tv_tensors, group.type)(**settings | {"canvas_size": tuple(settings["canvas_size"])})
+
+
+def _named(name: str | None, keys: tuple[Key, ...] | None, *members: Any) -> Any:
+    return _named_type(name, keys)(*members)
+
+
+@functools.cache
+def _named_type(name: Any, keys: Any) -> Any:
+    """A stand-in for the user's namedtuple, which opening a cache must not import."""
+    base = collections.namedtuple(name, keys, rename=True)  # type: ignore[misc]
+    return type(name, (base,), {"__slots__": (), "__reduce__": lambda self: (_named, (name, keys, *self))})
+
+
+def builder(node: Node, field: Callable[[str], Callable[[int], Any]]) -> Callable[[int], Any]:
+    """A function from a row's number to its value, given such a function for each field."""
+    if isinstance(node, str):
+        return field(node)
+    members = [builder(each, field) for each in node.members]
+    return lambda row: close(node, [member(row) for member in members])
+
+
+def outline(node: Node, field: Callable[[str], Any]) -> Any:
+    """The nesting in dicts and tuples alone, for messages."""
+    if isinstance(node, str):
+        return field(node)
+    members = [outline(each, field) for each in node.members]
+    return dict(zip(node.keys, members, strict=True)) if node.keys else tuple(members)
+
+
+def field_names(node: Node) -> list[str]:
+    return [node] if isinstance(node, str) else [name for each in node.members for name in field_names(each)]
+
+
+def substitute(node: Node, nodes: Mapping[str, Node]) -> Node:
+    if isinstance(node, str):
+        return nodes.get(node, node)
+    return msgspec.structs.replace(node, members=tuple(substitute(each, nodes) for each in node.members))
+
+
+def member_node(node: Node, key: Key | None) -> Node | None:
+    """The part of a sample under a key; the key None means all of it."""
+    if key is None:
+        return node
+    if isinstance(node, Group) and node.is_container and key in node.member_keys:
+        return node.members[node.member_keys.index(key)]
+    return None
