@@ -5,7 +5,6 @@ import dis
 import functools
 import importlib.util
 import io
-import random
 import site
 import sys
 import sysconfig
@@ -20,8 +19,9 @@ import numpy as np
 import torch
 import xxhash
 
+from cachecomp.steps.rng import is_generator
+
 _SCALARS = (type(None), bool, int, float, complex, str, type(...), range, torch.dtype, torch.device)
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _INERT = (type(threading.Lock()), type(threading.RLock()), types.GetSetDescriptorType, types.MemberDescriptorType)
 _BOOKKEEPING = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "__annotations__", "_abc_impl"}
 _BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"}
@@ -54,7 +54,7 @@ class _Walk:
         return self._seen[id(value)][1]
 
     def _parts(self, value: Any) -> Iterator[Any]:
-        if isinstance(value, _GENERATORS):
+        if is_generator(value):
             self.generators.append(value)
         if isinstance(value, bytes):
             yield value
@@ -74,10 +74,10 @@ class _Walk:
         elif isinstance(value, types.FunctionType):
             yield from self._function(value)
         elif isinstance(value, types.ModuleType):
-            yield _release(value.__name__) or Path(getattr(value, "__file__", None) or "").name
+            yield release_of(value.__name__) or Path(getattr(value, "__file__", None) or "").name
         elif isinstance(value, type):
-            yield from (value.__qualname__, _release(value.__module__))
-            if not _release(value.__module__):
+            yield from (value.__qualname__, release_of(value.__module__))
+            if not release_of(value.__module__):
                 yield from (value.__bases__, {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING})
         elif isinstance(value, property):
             yield value.fget
@@ -96,7 +96,7 @@ class _Walk:
         cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
         yield from (function.__defaults__, function.__kwdefaults__, cells)
         # A wrapper takes the name and module of what it wraps; its globals tell where it was written.
-        if release := _release(function.__globals__.get("__name__")):
+        if release := release_of(function.__globals__.get("__name__")):
             yield from (function.__qualname__, release)
             return
         yield from (function.__code__, vars(function))
@@ -112,7 +112,7 @@ class _Walk:
 
     def _members(self, module: Any, names: list[str], visited: set[str]) -> Iterator[Any]:
         """What a function may reach as `module.name`, in modules of the user's own."""
-        if isinstance(module, types.ModuleType) and not _release(module.__name__) and module.__name__ not in visited:
+        if isinstance(module, types.ModuleType) and not release_of(module.__name__) and module.__name__ not in visited:
             visited.add(module.__name__)
             for member in [vars(module)[name] for name in names if name in vars(module)]:
                 yield [member]
@@ -157,7 +157,7 @@ def _installed(path: str) -> bool:
 
 
 @functools.cache
-def _release(module: str | None) -> str | None:
+def release_of(module: str | None) -> str | None:
     """A library's code is known by its name and version. None for the user's own."""
     top = (module or "").partition(".")[0]
     path = getattr(sys.modules.get(module or ""), "__file__", None)

@@ -15,6 +15,7 @@ from cachecomp.steps.restore import restore, torchvision_classes
 from cachecomp.steps.step import Api, Step
 
 _APIS: tuple[Api, Api] = ("v1", "v2")
+_PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 _MOST_NUMBERS = 64  # A larger array among the arguments, such as a whitening matrix, does not go into a manifest.
 
 
@@ -90,7 +91,7 @@ def _describe(transform: Any) -> Step:
         raise TypeError("not torchvision's")
     parameters = inspect.signature(type(transform)).parameters.values()
     names = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    args = {key: _plain(getattr(transform, key)) for key in names if key != "transforms"}
+    args = {key: _attribute(transform, key) for key in names if key != "transforms"}
     if "transforms" in names:
         args["transforms"] = [_describe(part) for part in transform.transforms]
     # Where an attribute holds its argument in another form than the constructor takes:
@@ -103,6 +104,11 @@ def _describe(transform: Any) -> Step:
     return Step(name, api, args)
 
 
+def _attribute(transform: Any, name: str) -> Any:
+    value = _plain(getattr(transform, name))
+    return _PIL_FILTERS.get(value, value) if name == "interpolation" else value
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.value
@@ -110,7 +116,7 @@ def _plain(value: Any) -> Any:
         return str(value).removeprefix("torch.")
     if isinstance(value, torch.Tensor | np.ndarray | np.generic) and np.prod(value.shape) <= _MOST_NUMBERS:
         return value.tolist()
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set):
         return [_plain(each) for each in value]
     if isinstance(value, dict):
         return {getattr(key, "__name__", key): _plain(each) for key, each in value.items()}
@@ -121,7 +127,5 @@ def _plain(value: Any) -> Any:
 
 def _state(transform: Any) -> dict[str, Any]:
     """All that a transform holds, hooks and patched methods included, in a form that can be compared."""
-    state = {key: value for key, value in vars(transform).items() if key not in ("training", "_modules")}
-    parts = getattr(transform, "transforms", ())
-    state["transforms"] = [_state(part) for part in parts]
-    return {key: _plain(list(value) if isinstance(value, set) else value) for key, value in state.items()}
+    state = {key: _attribute(transform, key) for key in vars(transform).keys() - {"training", "_modules", "transforms"}}
+    return state | {"transforms": [_state(part) for part in getattr(transform, "transforms", ())]}

@@ -39,7 +39,7 @@ def _argument(name: str, value: Any) -> Any:
     if name == "transforms":
         return [restore(step) for step in value]
     if isinstance(value, dict):  # A value for each kind of input.
-        kinds = {kind: getattr(tv_tensors, kind) for kind in tv_tensors.__all__} | {"others": "others"}
+        kinds = {"others": "others"} | {key: each for key, each in vars(tv_tensors).items() if isinstance(each, type)}
         return {_pick("input kind", kind, kinds): _argument(name, each) for kind, each in value.items()}
     if isinstance(value, list):
         return value if name == "p" else tuple(value)

@@ -23,4 +23,5 @@ class Step:
 
     def __str__(self) -> str:
         size = self.args.get("size")
-        return f"{self.name}({', '.join(map(str, size))})" if isinstance(size, list) else self.name
+        sides = size if isinstance(size, list) else [size]
+        return self.name if size is None else f"{self.name}({', '.join(map(str, sides))})"

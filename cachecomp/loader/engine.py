@@ -1,0 +1,103 @@
+"""Deciding where an epoch's batches are made: on the calling thread, on prefetch threads, or in processes."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from cachecomp.batch import buffers
+from cachecomp.loader.maker import Maker, Task
+from cachecomp.loader.processes import Processes, can_fork
+from cachecomp.loader.selection import Selection, caches_under
+from cachecomp.loader.threads import prefetched
+
+if TYPE_CHECKING:
+    from cachecomp.loader.dataloader import DataLoader
+
+_WORTH_A_PROCESS = 1e-3  # Seconds of Python for a batch; sending one between processes costs about half that.
+
+
+class Engine:
+    """What a loader keeps from epoch to epoch."""
+
+    def __init__(self, automatic: bool) -> None:
+        self._automatic = automatic  # Nothing about workers was asked for, so we may choose.
+        self._selection: Selection | None = None
+        self._buffers: buffers.Buffers | None = None
+        self._processes: Processes | None = None
+        self._slow_python: bool | None = None
+        self._workers_greeted = False
+
+    def __reduce__(self) -> tuple[type, tuple[bool]]:
+        return Engine, (self._automatic,)
+
+    def maker(self, loader: "DataLoader", pin: bool) -> Maker | None:
+        """None for a dataset that is not made of caches."""
+        if not (caches := caches_under(loader.dataset)):
+            return None
+        if self._selection is None or not self._selection.is_current(caches):
+            # A collate_fn is given what the dataset gave; its result is converted afterwards.
+            fused = loader.collate_fn is torch.utils.data.default_collate
+            channels_last = fused and loader.memory_format == torch.channels_last
+            self._selection = Selection(caches, loader.dtype if fused else None, channels_last)
+            self._processes = self._slow_python = None
+        if not self._selection.can_mix:
+            return None
+        self._buffers = self._buffers or buffers.Buffers(
+            spare=(_ahead(loader) + 3) * len(self._selection.reader.fields)
+        )
+        rows_of, allocate = self._selection.rows_of(loader.dataset), buffers.pinned if pin else self._buffers.allocate
+        return Maker(self._selection, rows_of, loader.collate_fn, loader.batch_sampler is not None, allocate)
+
+    def start(self, loader: "DataLoader", maker: Maker, tasks: Iterator[Task], seed: int, pin: bool) -> Iterator[Any]:
+        """The epoch's batches. With workers, work on them begins at once."""
+        if loader.num_workers == 0:
+            return itertools.chain.from_iterable(map(maker.make, tasks))
+        # Pixels that a kernel has finished would only be slowed by a trip between processes.
+        finished = any(program.leaf.dtype != "uint8" for program in maker.reader.programs.values())
+        light_steps = finished and not any(pipeline.primary for pipeline, _ in maker.reader.per_sample)
+        in_python = bool(maker.reader.per_sample) and not light_steps
+        if not self._automatic:
+            if in_python or maker.own_collate:
+                return self._in_processes(loader, maker, tasks, seed, pin)
+            if loader.worker_init_fn and not self._workers_greeted:
+                # On a thread it would reseed the caller's generators, so it gets real workers, with nothing to do.
+                list(Processes(loader, maker, pin=False).batches(iter(()), seed))
+                self._workers_greeted = True
+        elif in_python and loader.num_workers > 1 and can_fork():
+            first = self._time_first(maker, tasks) if self._slow_python is None else []
+            if self._slow_python:
+                return itertools.chain(first, self._in_processes(loader, maker, tasks, seed, pin))
+            return itertools.chain(first, _on_threads(loader, maker, tasks))
+        return _on_threads(loader, maker, tasks)
+
+    def _time_first(self, maker: Maker, tasks: Iterator[Task]) -> list[Any]:
+        for task in tasks:
+            columns = maker.gather(task)
+            started = time.perf_counter()
+            batches = maker.finish(task, columns)
+            self._slow_python = time.perf_counter() - started > _WORTH_A_PROCESS * len(batches)
+            return batches
+        return []
+
+    def _in_processes(
+        self, loader: "DataLoader", maker: Maker, tasks: Iterator[Task], seed: int, pin: bool
+    ) -> Iterator[Any]:
+        processes = self._processes or Processes(loader, maker, pin)
+        self._processes = processes if loader.persistent_workers else None
+        return processes.batches(tasks, seed)
+
+
+def _ahead(loader: "DataLoader") -> int:
+    return max(1, (loader.prefetch_factor or 0) * loader.num_workers)
+
+
+def _on_threads(loader: "DataLoader", maker: Maker, tasks: Iterator[Task]) -> Iterator[Any]:
+    if maker.is_light and not loader.timeout:
+        first = list(itertools.islice(tasks, 1))  # The sampler draws now, as it does for torch's workers.
+        return itertools.chain.from_iterable(map(maker.make, itertools.chain(first, tasks)))
+    gathered = prefetched(maker.gather, tasks, loader.num_workers, _ahead(loader), loader.timeout)
+    next(gathered)
+    return itertools.chain.from_iterable(itertools.starmap(maker.finish, gathered))  # type: ignore[arg-type]

@@ -1,0 +1,49 @@
+"""The iterator that a loader hands out."""
+
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+from cachecomp.loader.maker import Failure
+from cachecomp.loader.order import Order
+from cachecomp.loader.resume import Progress
+
+_END = object()
+
+
+class Epoch:
+    """Nothing refers back to it, so that dropping it stops its workers at once."""
+
+    def __init__(
+        self,
+        sized: Sized,
+        batches: Iterator[Any],
+        progress: Progress,
+        order: Order | None,
+        deliver: Callable[[Any, int], Any] | None,
+    ) -> None:
+        self._sized, self._batches, self._progress, self._order, self._deliver = (
+            sized,
+            batches,
+            progress,
+            order,
+            deliver,
+        )
+
+    def __iter__(self) -> "Epoch":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._sized)
+
+    def __next__(self) -> Any:
+        batch, progress, order = next(self._batches, _END), self._progress, self._order
+        if order and order.exhaust and (batch is _END or progress.handed + 1 >= order.exhaust_after):
+            order.exhaust()
+            order.exhaust = None
+        if batch is _END:
+            progress.finished = True
+            raise StopIteration
+        progress.handed += 1
+        if type(batch) is Failure:
+            raise batch.take()
+        return self._deliver(batch, progress.handed) if self._deliver else batch

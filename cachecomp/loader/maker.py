@@ -1,0 +1,108 @@
+"""From a run of indices to its batches, in two parts: the gather for any thread, and the user's code."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import default_collate, default_convert
+
+from cachecomp.batch.buffers import Allocate
+from cachecomp.batch.reader import Columns
+from cachecomp.loader.order import Run
+from cachecomp.loader.selection import Mapping, Selection
+from cachecomp.steps import rng
+from cachecomp.steps.draws import Draws
+
+_RUN_BYTES = 8 << 20
+_RUN_ROWS = 16384
+_RUN_ROWS_IN_PYTHON = 64
+_LIGHT_ROW = 256  # Handing rows of fewer bytes to a thread costs more than gathering them.
+
+
+class Failure:
+    """Stands in for a batch that could not be made. As with torch, the epoch can go on after it."""
+
+    def __init__(self, error: Exception) -> None:
+        self._errors = [error]
+
+    def take(self) -> Exception:
+        """Lets go of the error, whose traceback will hold the iterator that holds this."""
+        return self._errors.pop()
+
+
+class Task(NamedTuple):
+    run: Run
+    seed: int
+
+
+@dataclass
+class Maker:
+    selection: Selection
+    rows_of: Mapping
+    collate_fn: Callable[[Any], Any]
+    batched: bool  # False for `batch_size=None`.
+    allocate: Allocate
+
+    def __post_init__(self) -> None:
+        self.reader = self.selection.reader
+        self.own_collate = self.collate_fn is not (default_collate if self.batched else default_convert)
+        self.runs_user_code = self.own_collate or bool(self.reader.per_sample)
+
+    @property
+    def row_bytes(self) -> int:
+        """Roughly what one sample takes in a batch."""
+        total = 0
+        for name, field in self.reader.fields.items():
+            stored = field.size // sum(part.rows for part in field.parts)
+            program = self.reader.programs.get(name)
+            pixels = math.prod(program.size) * (field.shape[0] or 1) if program and program.size else stored
+            total += pixels * (program.lowering.dtype.itemsize if program else 1)
+        return max(total, 1)
+
+    @property
+    def is_light(self) -> bool:
+        return self.row_bytes < _LIGHT_ROW and not self.reader.programs
+
+    @property
+    def run_rows(self) -> int:
+        in_python = self.runs_user_code or not self.batched
+        return min(_RUN_BYTES // self.row_bytes, _RUN_ROWS_IN_PYTHON if in_python else _RUN_ROWS)
+
+    def gather(self, task: Task) -> Columns | Failure:
+        run = task.run
+        try:
+            places = np.arange(run.place, run.place + len(run.indices)) if self.reader.programs else run.indices
+            return self.selection.gather(self.rows_of(run.indices), Draws(task.seed, places), self.allocate)
+        except Exception as error:
+            return Failure(error)
+
+    def finish(self, task: Task, columns: Columns | Failure) -> list[Any]:
+        """Only for the calling thread or a worker process: the user's code may draw from the global generators."""
+        run = task.run
+        if not isinstance(columns, Failure) and self.batched and not self.runs_user_code:
+            try:
+                return self.reader.batches(columns, run.sizes)
+            except Exception as error:
+                columns = Failure(error)
+        if isinstance(columns, Failure):  # Find out which batches are at fault.
+            tasks = [Task(each, task.seed) for each in run.each()]
+            return [columns] if len(tasks) == 1 else [batch for each in tasks for batch in self.make(each)]
+        with rng.kept() if self.runs_user_code else contextlib.nullcontext():
+            return [self._batch(each, task.seed, columns, each.place - run.place) for each in run.each()]
+
+    def make(self, task: Task) -> list[Any]:
+        return self.finish(task, self.gather(task))
+
+    def _batch(self, run: Run, seed: int, columns: Columns, start: int) -> Any:
+        columns = {name: column[start : start + run.sizes[0]] for name, column in columns.items()}
+        if self.runs_user_code:
+            rng.seed_globals(rng.mix(seed, run.number))
+        try:
+            if not self.batched:
+                return self.collate_fn(self.reader.samples(columns)[0] if run.single else self.reader.batch(columns))
+            return self.collate_fn(self.reader.samples(columns)) if self.own_collate else self.reader.batch(columns)
+        except Exception as error:
+            return Failure(error)

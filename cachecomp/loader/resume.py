@@ -1,0 +1,119 @@
+"""Where a loader stands in its epoch, and how another process gets there without reading a row."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from cachecomp.loader.samplers import samplers_of
+from cachecomp.steps import rng
+
+_TORCHS_OWN = ("torch.", "builtins", "numpy", "cachecomp.")
+
+
+@dataclass
+class Progress:
+    seed: int = 0
+    epoch: int = -1  # Since the seed was drawn: persistent workers keep one seed.
+    start: dict[str, Any] = field(default_factory=dict)  # The samplers' randomness as the epoch began.
+    handed: int = 0
+    drawn: int = 0  # Batches taken from a sampler of the user's own, which is asked ahead of time.
+    finished: bool = True
+
+
+class _Randomness:
+    """All that decides a loader's order."""
+
+    def __init__(self, loader: data.DataLoader[Any]) -> None:
+        self._samplers = samplers_of(loader)
+        held = [
+            loader.generator,
+            *(value for each in self._samplers for value in getattr(each, "__dict__", {}).values()),
+        ]
+        self._own = list({id(each): each for each in held if rng.is_generator(each)}.values())
+        self._stateful = [each for each in self._samplers if hasattr(each, "load_state_dict")]
+        self._counting = [each for each in self._samplers if type(getattr(each, "epoch", None)) is int]
+        if not all(type(each).__module__.startswith(_TORCHS_OWN) for each in self._samplers):
+            self._shared = rng.global_generators()
+        else:
+            unseeded = any(getattr(each, "generator", True) is None for each in (loader, *self._samplers))
+            self._shared = [torch.default_generator] if unseeded else []
+
+    def save(self) -> dict[str, Any]:
+        return {
+            "own": [rng.get_state(each) for each in self._own],
+            "shared": [rng.get_state(each) for each in self._shared],
+            "samplers": [copy.deepcopy(each.state_dict()) for each in self._stateful],
+            "epochs": [each.epoch for each in self._counting],
+        }
+
+    def check(self, saved: dict[str, Any]) -> None:
+        if [len(each) for each in saved.values()] != [len(each) for each in self.save().values()]:
+            raise ValueError("The state was saved by a loader with another sampler or generator. Use the same ones.")
+
+    def restore_epochs(self, saved: dict[str, Any]) -> None:
+        for sampler, epoch in zip(self._counting, saved["epochs"], strict=True):
+            sampler.epoch = epoch
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        for sampler, state in zip(self._stateful, saved["samplers"], strict=True):
+            sampler.load_state_dict(state)
+        for generator, state in zip(self._own, saved["own"], strict=True):
+            rng.set_state(generator, state)
+        self.restore_shared(saved)
+
+    def restore_shared(self, saved: dict[str, Any]) -> None:
+        for generator, state in zip(self._shared, saved["shared"], strict=True):
+            rng.set_state(generator, state)
+
+
+class Position:
+    def __init__(self) -> None:
+        self._progress = Progress()
+        self._loaded: dict[str, Any] | None = None
+
+    def save(self, loader: data.DataLoader[Any]) -> dict[str, Any]:
+        if self._loaded:
+            return copy.deepcopy(self._loaded)
+        return {"sizes": _sizes(loader), "progress": asdict(self._progress), "now": _Randomness(loader).save()}
+
+    def load(self, loader: data.DataLoader[Any], state: dict[str, Any]) -> None:
+        if set(state) != {"sizes", "progress", "now"}:
+            raise ValueError(f"This is not what a cachecomp.DataLoader's state_dict() gave: it has {list(state)}.")
+        if state["sizes"] != _sizes(loader):
+            raise ValueError(f"The state was saved with {state['sizes']}, but this loader has {_sizes(loader)}.")
+        randomness = _Randomness(loader)
+        randomness.check(state["now"])
+        randomness.restore_epochs(state["now"])
+        self._loaded = copy.deepcopy(state)
+
+    @contextlib.contextmanager
+    def begin(self, loader: data.DataLoader[Any]) -> Iterator[Progress]:
+        """The progress of the epoch that comes now. Within, a resumed one has the generators as they then began."""
+        randomness, loaded, self._loaded = _Randomness(loader), self._loaded, None
+        last = Progress(**loaded["progress"]) if loaded else self._progress
+        if loaded and not last.finished:
+            self._progress = last
+            randomness.restore_epochs(last.start)
+            randomness.restore(last.start)
+            yield last
+            randomness.restore_shared(loaded["now"])
+            return
+        if loaded:
+            randomness.restore(loaded["now"])
+        epoch = last.epoch + 1 if loader.persistent_workers else 0
+        self._progress = Progress(last.seed, epoch, randomness.save(), finished=False)
+        yield self._progress
+
+
+def _sizes(loader: data.DataLoader[Any]) -> dict[str, int | None]:
+    sized: Any = loader.dataset
+    return {
+        "samples": len(sized) if hasattr(sized, "__len__") else None,
+        "batch_size": getattr(loader.batch_sampler, "batch_size", None),
+        "replicas": max(getattr(each, "num_replicas", 1) for each in samplers_of(loader)),
+    }

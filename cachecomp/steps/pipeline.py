@@ -1,0 +1,113 @@
+"""The steps that apply to one part of a sample, cut into cached and live."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cachecomp.errors import CacheError
+from cachecomp.steps.cut import cut
+from cachecomp.steps.step import Step
+from cachecomp.store.manifest import PipelineRecord
+from cachecomp.store.structure import Key
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    members: tuple[Key, ...]  # The keys in the sample whose values each step is given; none for the whole sample.
+    cached: tuple[Step, ...] = ()
+    live: tuple[Step, ...] = ()
+    primary: bool = False  # Whether a plain `transform` stands for this pipeline.
+    keywords: tuple[str, ...] = ()  # If set, steps take the members by these names and return a dict.
+    max_short_side: int | None = None
+
+    def overlaps(self, other: "Pipeline") -> bool:
+        return not self.members or not other.members or not set(self.members).isdisjoint(other.members)
+
+    def apply(self, calls: Sequence[Callable[..., Any]], sample: Any) -> Any:
+        values = [sample[key] for key in self.members] or [sample]
+        for call in calls:
+            if self.keywords:
+                result = call(**dict(zip(self.keywords, values, strict=True)))
+                values = [result[name] for name in self.keywords]
+            else:
+                values = [call(values[0])] if len(values) == 1 else list(call(*values))
+        if not self.members:
+            return values[0]
+        changed: Any = dict(sample) if isinstance(sample, Mapping) else list(sample)
+        for key, value in zip(self.members, values, strict=True):
+            changed[key] = value
+        return getattr(sample, "_make", tuple)(changed) if isinstance(sample, tuple) else changed
+
+    def continued(self, steps: list[Step], on_pil: bool) -> "Pipeline":
+        """The same cached steps under another whole pipeline, which must begin with them."""
+        moved, rest = cut(steps, "8-bit")  # As a build would order them, with crops ahead of the conversion.
+        on_pil = on_pil and all(step.name != "ToPILImage" and step.api != "user" for step in self.cached)
+        for order in (steps, moved + rest):
+            pairs = list(zip(self.cached, order, strict=False))
+            if len(pairs) == len(self.cached) and all(_same(stored, step, on_pil) for stored, step in pairs):
+                return dataclasses.replace(self, live=tuple(order[len(pairs) :]))
+        stored, given = (
+            ", ".join(map(_spelled, each)) or "nothing" for each in (self.cached, steps[: len(self.cached)])
+        )
+        raise CacheError(
+            f"The transform must begin with the cached steps, which are: {stored}. It begins with: {given}. "
+            "Put those steps first, or build a cache for this pipeline."
+        )
+
+    def without_cached_code(self) -> "Pipeline":
+        """For pickling: a cached lambda has done its work, and must not keep a cache from being sent to workers."""
+        return dataclasses.replace(self, cached=tuple(dataclasses.replace(step, call=None) for step in self.cached))
+
+    @property
+    def takes_pixels(self) -> bool:
+        """Whether its live steps begin by turning a numpy image into a tensor or a PIL image."""
+        return len(self.members) < 2 and any(s.name in ("ToTensor", "ToImage", "ToPILImage") for s in self.live[:1])
+
+    def for_building(self) -> "Pipeline":
+        """For pickling: a build's workers run no live step."""
+        return dataclasses.replace(self, live=tuple(dataclasses.replace(step, call=None) for step in self.live))
+
+    def record(self) -> PipelineRecord:
+        steps: dict[str, Any] = {"cached": _plain(self.cached), "live": _plain(self.live)}
+        return PipelineRecord(**vars(self) | steps)
+
+    @staticmethod
+    def of(record: PipelineRecord) -> "Pipeline":
+        try:
+            cached, live = tuple(map(_step, record.cached)), tuple(map(_step, record.live))
+        except (KeyError, TypeError) as error:
+            raise CacheError(f"The manifest holds a malformed step ({error!r}). Build the cache again.") from None
+        return Pipeline(record.members, cached, live, record.primary, record.keywords, record.max_short_side)
+
+
+def _plain(steps: Sequence[Step]) -> list[dict[str, Any]]:
+    return [{"name": step.name, "api": step.api, "args": _with_parts(step.args, _plain)} for step in steps]
+
+
+def _step(plain: dict[str, Any]) -> Step:
+    return Step(plain["name"], plain["api"], _with_parts(plain["args"], lambda parts: list(map(_step, parts))))
+
+
+def _with_parts(args: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    return args | {"transforms": convert(args["transforms"])} if "transforms" in args else dict(args)
+
+
+def _same(stored: Step, step: Step, on_pil: bool) -> bool:
+    if stored.api == "user":
+        return stored == step or (stored.call is not None and stored.call is step.call)
+    if step.api == "user" or stored.name != step.name:
+        return False
+    # v1 and v2 agree on PIL images, which are always antialiased; on tensors their arithmetic differs.
+    exact = not on_pil and step.name in ("Resize", "Grayscale", "ConvertImageDtype")
+    return _meaning(stored, exact) == _meaning(step, exact)
+
+
+def _meaning(step: Step, exact: bool) -> dict[str, Any]:
+    args = step.args | ({"size": [step.args["size"]]} if isinstance(step.args.get("size"), int) else {})
+    return args | ({"api": step.api} if exact else {"antialias": None})
+
+
+def _spelled(step: Step) -> str:
+    args = ", ".join(f"{key}={value}" for key, value in step.args.items() if value is not None and key != "cached")
+    return f"{step.name}({args})"
