@@ -1,0 +1,35 @@
+"""cachecomp runs a dataset through its transforms once, and feeds training from the memory-mapped result."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from cachecomp.errors import CacheError
+
+if TYPE_CHECKING:
+    from cachecomp.cache import Cache, open
+    from cachecomp.compiler.api import build
+    from cachecomp.loader.dataloader import DataLoader
+    from cachecomp.loader.samplers import BlockShuffleSampler
+    from cachecomp.steps.recognise import cached
+
+__all__ = ["BlockShuffleSampler", "Cache", "CacheError", "DataLoader", "build", "cached", "open"]
+
+# Imported on first use, so that the command line and build workers start without torch.
+_HOMES = {
+    "BlockShuffleSampler": "loader.samplers",
+    "Cache": "cache",
+    "DataLoader": "loader.dataloader",
+    "build": "compiler.api",
+    "cached": "steps.recognise",
+    "open": "cache",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'cachecomp' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"cachecomp.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,3 @@
+from cachecomp.cli import main
+
+main(prog_name="cachecomp")

@@ -1,0 +1,66 @@
+"""The usual cached steps, Resize then CenterCrop, straight from decoded pixels and without torch."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cachecomp.kernels.ops import Filter
+from cachecomp.steps.sizes import centred, resized
+from cachecomp.steps.step import Step
+
+_SMALL = 64 * 64  # Pixels that numpy makes planar in less time than a worker would need to load the kernel.
+Size = tuple[int, int]
+
+
+class Fused:
+    """Gives Pillow's very pixels, but computes only those that the crop keeps."""
+
+    def __init__(self, steps: Sequence[Step], max_short_side: int | None) -> None:
+        rest = list(steps)
+        self._resize = rest.pop(0).args if rest and _is(rest[0], "Resize") else None
+        self._crop = rest.pop(0).args["size"] if rest and _is(rest[0], "CenterCrop") else None
+        self._max_short_side = max_short_side
+        self._filter: Any = self._resize["interpolation"] if self._resize else "bilinear"
+        self.covers_all = not rest and self._filter in get_args(Filter)
+        self._geometry = functools.lru_cache(4096)(self._geometry_of)
+
+    def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8] | None:
+        """Planar pixels; None where the crop would pad or the resize would fail, which torchvision then does."""
+        height, width, _ = pixels.shape
+        if self._max_short_side and min(height, width) > self._max_short_side:
+            size = resized((height, width), self._max_short_side, None)
+            shrunk = _resize_window(pixels, size, (0, 0, *size), "bilinear")
+            if not self._resize and not self._crop:
+                return shrunk
+            pixels, (height, width) = np.ascontiguousarray(shrunk.transpose(1, 2, 0)), size
+        size, window = self._geometry(height, width)
+        if min(*size, window[0] + 1, window[1] + 1) < 1 or size[0] < window[2] or size[1] < window[3]:
+            return None
+        if size == (height, width) == window[2:] and height * width <= _SMALL:
+            return pixels.transpose(2, 0, 1).copy()
+        return _resize_window(pixels, size, window, self._filter)
+
+    def _geometry_of(self, height: int, width: int) -> tuple[Size, tuple[int, int, int, int]]:
+        size = (height, width)
+        if self._resize:
+            sides = np.ravel(self._resize["size"]).tolist()
+            size = (sides[0], sides[1]) if len(sides) == 2 else resized(size, sides[0], self._resize["max_size"])
+        kept = self._crop or size
+        return size, (centred(size[0] - kept[0]), centred(size[1] - kept[1]), kept[0], kept[1])
+
+
+def _resize_window(*arguments: Any) -> NDArray[np.uint8]:
+    from cachecomp.kernels.cpu.resample import resize_window
+
+    return resize_window(*arguments)
+
+
+def _is(step: Step, name: str) -> bool:
+    """With arguments that torchvision would accept."""
+    if step.api == "user" or step.name != name:
+        return False
+    sides, longest = np.ravel(step.args["size"]).tolist(), step.args.get("max_size")
+    return all(type(side) is int for side in sides) and (longest is None or (len(sides) == 1 and longest > sides[0]))

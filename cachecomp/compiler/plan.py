@@ -1,0 +1,187 @@
+"""The plan of one build: the cut, what has changed since the last build, and the work that follows from it."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+import xxhash
+
+from cachecomp.compiler.producer import Producer
+from cachecomp.compiler.rowwork import RowWork, Schedule
+from cachecomp.errors import CacheError, suggest
+from cachecomp.kernels.ops import Ints
+from cachecomp.sources.files import pillow_settings
+from cachecomp.sources.source import Source, digest, digest_of_paths
+from cachecomp.steps.cut import cut
+from cachecomp.steps.pipeline import Pipeline
+from cachecomp.steps.recognise import flatten
+from cachecomp.store import integrity
+from cachecomp.store.manifest import Format
+from cachecomp.store.output import Output
+from cachecomp.store.structure import Group, member_node
+
+OnError = Literal["raise", "skip"]
+LIVE_STEPS = "the live steps"
+_SKIPPING = "on_error or Pillow's limits"
+
+
+@dataclass(frozen=True)
+class Options:
+    transform: Any = None
+    format: Format = "npy"
+    max_short_side: int | None = None
+    on_error: OnError = "raise"
+    version: str | int | None = None
+    workers: int | None = None
+    executor: Executor | None = None
+    force: bool = False
+    try_live_steps: bool = False  # A recipe's steps have never run before; a dataset's have.
+
+    def __post_init__(self) -> None:
+        for name, choices in (("format", get_args(Format)), ("on_error", get_args(OnError))):
+            if getattr(self, name) not in choices:
+                raise CacheError(f"Unknown {name} {getattr(self, name)!r}. {suggest(getattr(self, name), choices)}")
+        for name, least in (("max_short_side", 1), ("workers", 0)):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= least):
+                raise CacheError(f"{name} must be a whole number from {least}, not {value!r}.")
+
+
+def cut_pipelines(source: Source, options: Options) -> list[Pipeline]:
+    """The source's pipelines, with the steps that the build adds to them, each cut."""
+    pipelines = list(source.pipelines)
+    added = options.transform if isinstance(options.transform, Mapping) else {}
+    for key in added:
+        if isinstance(source.sample, Group) and member_node(source.sample, key) is None:
+            raise CacheError(f"The samples have no member {key!r}. {suggest(key, source.sample.member_keys)}")
+        last = next((each for each in reversed(pipelines) if each.overlaps(Pipeline((key,)))), None)
+        if last is None or last.members != (key,) or last.keywords:
+            pipelines.append(Pipeline((key,)))
+    if options.transform is not None and not added:
+        added = {each.members[0] if each.members else None: options.transform for each in pipelines if each.primary}
+        pipelines += [
+            Pipeline(each.members[:1]) for each in pipelines if each.primary and (each.keywords or each.members[1:])
+        ]
+    result: list[Pipeline] = []
+    for place, pipeline in enumerate(pipelines):
+        key = pipeline.members[0] if pipeline.members else None
+        is_last = all(each.members != pipeline.members for each in pipelines[place + 1 :])
+        extra = flatten(added.get(key)) if is_last and len(pipeline.members) < 2 and not pipeline.keywords else []
+        steps, earlier = [*pipeline.live, *extra], [each for each in result if each.overlaps(pipeline)]
+        given = source.given if pipeline.primary and not earlier else "unknown"
+        cached, live = ([], steps) if any(each.live for each in earlier) else cut(steps, given)
+        limit = options.max_short_side if pipeline.primary else None
+        result.append(dataclasses.replace(pipeline, cached=tuple(cached), live=tuple(live), max_short_side=limit))
+    return result
+
+
+class Plan:
+    """Making one reads the source's listing and the previous build. It writes nothing."""
+
+    def __init__(self, source: Source, output: Output, options: Options) -> None:
+        self.source, self.output, self.options = source, output, options
+        self.pipelines = cut_pipelines(source, options)
+        self.previous = previous = output.current()
+        self.damaged = {s.path for s in integrity.damaged(previous, integrity.touched(previous))} if previous else set()
+        self._skipping = digest(options.on_error, pillow_settings() if options.on_error == "skip" else None)
+        self.work: dict[str, RowWork] = {}
+        for name, rowset in source.rowsets.items():
+            producer = Producer(name, rowset.load, self.pipelines_of(name), options.on_error == "skip")
+            planar = source.given == "unknown" and [each.members for each in producer.pipelines if each.takes_pixels]
+            method = digest(name, rowset.method, self._cached_steps(producer.pipelines), options.version, planar)
+            work = self.work[name] = RowWork(
+                rowset, producer, method, options.format, output.work, previous, self.damaged
+            )
+            made = previous and previous.manifest.made.get(name)
+            if (
+                previous
+                and made
+                and made.method == method
+                and previous.manifest.identity.get(_SKIPPING) == self._skipping
+            ):
+                work.faults |= {each.key: each.reason for each in previous.manifest.skipped if each.field == name}
+            if options.on_error != "skip":
+                work.faults = {}
+            work.identify()
+
+    def pipelines_of(self, name: str) -> list[Pipeline]:
+        """Those that apply to a row set or a column, with their members counted from there."""
+        if self.source.sample == name:
+            return self.pipelines
+        within = [
+            each for each in self.pipelines if each.members and member_node(self.source.sample, each.members[0]) == name
+        ]
+        return [dataclasses.replace(each, members=()) for each in within]
+
+    @staticmethod
+    def _cached_steps(pipelines: Any) -> str:
+        records = [each.record() for each in pipelines]
+        return digest(
+            [(r.members, r.keywords, r.cached, r.max_short_side) for r in records if r.cached or r.max_short_side]
+        )
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """Until the build has run, it may rest on keys that are not yet known, and then equals no other."""
+        identity = self.source.identity | {
+            "the cached steps": self._cached_steps(self.pipelines),
+            LIVE_STEPS: digest([each.record() for each in self.pipelines]),
+            "the format": self.options.format,
+            "the version": digest(self.options.version),
+            _SKIPPING: self._skipping,
+        }
+        if files := [work for work in self.work.values() if work.inventory]:
+            identity["the loader"] = digest([work.rowset.method for work in files])
+            identity["the files"] = digest([xxhash.xxh3_128_digest(work.keys.tobytes()) for work in files])
+            identity["the paths"] = digest([digest_of_paths(work.rowset.items) for work in files])
+        return identity
+
+    @functools.cached_property
+    def changes(self) -> list[str]:
+        """What differs from the previous build, if there is one."""
+        if self.previous is None:
+            return []
+        before, now = self.previous.manifest.identity, self.identity
+        return [name for name in now if before.get(name) != now[name]] or [name for name in before if name not in now]
+
+    @property
+    def is_current(self) -> bool:
+        return self.previous is not None and not self.changes and not self.damaged
+
+    @property
+    def wanted(self) -> Ints:
+        """The source's rows, without those that are known to be skipped."""
+        return np.flatnonzero(~np.any([work.is_faulty for work in self.work.values()], axis=0))
+
+    @functools.cached_property
+    def schedules(self) -> dict[str, Schedule]:
+        """The first round of work. Rows that turn out to be bad cause a second, which closes their gaps."""
+        for work in self.work.values():
+            work.measure(self.wanted_or_fail())
+        return {name: work.schedule(self.wanted) for name, work in self.work.items()}
+
+    def wanted_or_fail(self) -> Ints:
+        if not len(wanted := self.wanted):
+            reason = next(fault for work in self.work.values() for fault in work.faults.values())
+            raise CacheError(f"Every sample was skipped, so there is nothing to build. The first: {reason}")
+        return wanted
+
+    @functools.cached_property
+    def estimate(self) -> tuple[int | None, int]:
+        """Rows, where they can be told beforehand, and the bytes of the columns."""
+        rows, size = self.source.estimate()
+        return len(self.wanted) if self.work else rows, size
+
+    def size(self, new_only: bool = False) -> int:
+        """Bytes on disk: of the whole cache, or of the shards that have to be written."""
+        total = float(self.estimate[1])
+        for name, schedule in self.schedules.items():
+            rows = sum(map(len, schedule.rows.values())) if new_only else len(self.wanted)
+            total += rows * self.work[name].row_bytes
+        return round(total)
+
+    def rows_to_make(self, name: str) -> int:
+        return sum(len(task.items) - len(task.copies) for task in self.schedules[name].tasks.values())

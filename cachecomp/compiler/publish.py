@@ -1,0 +1,94 @@
+"""Putting the written shards together as a generation, with its manifest."""
+
+import uuid
+from typing import Any
+
+import numpy as np
+
+from cachecomp.compiler.columns import Written, write_extra
+from cachecomp.compiler.plan import Plan
+from cachecomp.compiler.stock import keys_name
+from cachecomp.compiler.task import Piece, name_of
+from cachecomp.errors import CacheError
+from cachecomp.sources.files import Decoder
+from cachecomp.store.assembly import Assembly
+from cachecomp.store.block import Block
+from cachecomp.store.leaf import Leaf
+from cachecomp.store.manifest import FORMAT_VERSION, Field, Made, Manifest, Skipped
+from cachecomp.store.shards import Part
+from cachecomp.store.structure import Node, field_names, member_node, substitute
+
+_LABEL_KEYS = (1, "label", "labels", "target", "y")
+
+
+def assemble(plan: Plan, pieces: dict[str, list[Piece]], columns: dict[str, Written]) -> tuple[Assembly, Manifest]:
+    shards = plan.previous.manifest.shards if plan.previous else []
+    folder = plan.previous.folder if plan.previous else plan.output.root
+    sound = {(each.path, each.checksum): str(folder / each.path) for each in shards if each.path not in plan.damaged}
+    assembly = Assembly(plan.output.scratch("generation"), plan.options.format, sound)
+    written = columns | {name: _joined(plan, name, each) for name, each in pieces.items()}
+    sample = substitute(plan.source.sample, {name: each.node for name, each in written.items()})
+    parts = {name: field for each in written.values() for name, field in each.fields.items()}
+    if not parts:
+        raise CacheError("The samples hold nothing to store.")
+    fields = {name: assembly.add(name, *parts[name]) for name in field_names(sample)}
+    extras = {name: assembly.add(name, *each) for name, each in _extras(plan, pieces).items()}
+    made = {}
+    for name, work in plan.work.items():
+        ignored = isinstance(work.rowset.load, Decoder) and not work.rowset.load.exif
+        rotated = sum(sum(piece.rotated) for piece in pieces[name]) if ignored else 0
+        made[name] = Made(method=work.method, node=written[name].node, rotated=rotated)
+    facts: dict[str, Any] = {"targets": _targets(sample, fields), **plan.source.facts()}
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        generation=uuid.uuid4().hex[:12],
+        format=plan.options.format,
+        rows=sum(part.rows for part in next(iter(parts.values()))[1]),
+        sample=sample,
+        fields=fields,
+        extras=extras,
+        pipelines=[pipeline.record() for pipeline in plan.pipelines],
+        identity=plan.identity,
+        made=made,
+        skipped=_skipped(plan),
+        **facts,
+    )
+    return assembly, manifest
+
+
+def _joined(plan: Plan, name: str, pieces: list[Piece]) -> Written:
+    producer, start = plan.work[name].producer, 0
+    for piece in pieces:
+        assert piece.layout is not None
+        producer.expect(piece.layout, f"sample {start}")
+        start += len(piece.rotated)
+    assert producer.layout is not None
+    leaves = enumerate(producer.layout.leaves.items())
+    return Written(producer.layout.node, {f: (leaf, [piece.parts[n] for piece in pieces]) for n, (f, leaf) in leaves})
+
+
+def _extras(plan: Plan, pieces: dict[str, list[Piece]]) -> dict[str, tuple[Leaf, list[Part]]]:
+    extras = {}
+    for name, each in pieces.items():
+        keys = [[np.frombuffer(p.keys, np.uint8).reshape(-1, 16), np.frombuffer(p.rotated, np.uint8)] for p in each]
+        extras[keys_name(name)] = Leaf("array", "uint8"), write_extra(plan, (Block(np.column_stack(k)) for k in keys))
+    if files := next((work.rowset.items for work in plan.work.values() if work.inventory), None):
+        paths = Block.of_text([files[row] for row in plan.wanted.tolist()])
+        extras["paths"] = Leaf("text", "uint8"), write_extra(plan, [paths])
+    return extras
+
+
+def _skipped(plan: Plan) -> list[Skipped]:
+    skipped: dict[int, Skipped] = {}
+    for name, work in plan.work.items():
+        for row in np.flatnonzero(work.is_faulty).tolist():
+            key, reason = work.fault_of(row)
+            item = name_of(work.rowset.items[row]).encode("utf-8", "backslashreplace").decode()
+            skipped.setdefault(row, Skipped(index=row, name=item, reason=reason or "", field=name, key=key))
+    return [skipped[row] for row in sorted(skipped)]
+
+
+def _targets(sample: Node, fields: dict[str, Field]) -> str | None:
+    """The field where samples usually keep their label, if it holds one number."""
+    names = (member_node(sample, key) for key in _LABEL_KEYS)
+    return next((name for name in names if isinstance(name, str) and fields[name].shape == ()), None)

@@ -1,0 +1,84 @@
+"""The `transforms` of a recipe, and the user's own code that a recipe names."""
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+from typing import Any
+
+from cachecomp.compiler.document import Document, Place
+from cachecomp.errors import suggest
+from cachecomp.steps.recognise import cached
+from cachecomp.steps.restore import restore, torchvision_classes
+from cachecomp.steps.step import Step
+
+
+def imported(document: Document, place: Place, reference: str) -> Any:
+    """What `package.module:Name` names. Modules beside the recipe are found too."""
+    module_name, _, name = reference.partition(":")
+    if not module_name or not name:
+        raise document.error(place, f"expected package.module:Name, not {reference!r}")
+    if (folder := os.fspath(document.path.resolve().parent)) not in sys.path:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        found = importlib.import_module(module_name)
+    except Exception as error:
+        raise document.error(place, f"cannot import {module_name}: {error!r}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise document.error(place, f"{module_name} has no {name!r}. {suggest(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def pipeline(document: Document, place: Place, entries: Any) -> list[Any]:
+    if not isinstance(entries, list):
+        raise document.error(place, "expected a list of steps, each on a line that begins with `- `")
+    return [_step(document, (*place, number), entry) for number, entry in enumerate(entries)]
+
+
+def _step(document: Document, place: Place, entry: Any) -> Any:
+    if isinstance(entry, list):
+        return torchvision_classes("v2")["Compose"](pipeline(document, place, entry))
+    if not isinstance(entry, str | dict) or (isinstance(entry, dict) and len(entry) != 1):
+        raise document.error(place, "a step is `Name` or `Name: {argument: value}`. Indent its arguments further")
+    name, given = (entry, None) if isinstance(entry, str) else next(iter(entry.items()))
+    place, classes = (*place, name) if isinstance(entry, dict) else place, torchvision_classes("v2")
+    if ":" not in name and name not in classes:
+        raise document.error(place, f"unknown transform {name!r}. {suggest(name, classes)}")
+    maker = classes.get(name) or imported(document, place, name)
+    args = dict(given) if isinstance(given, dict) else {}
+    store = args.pop("cached", False) if ":" in name else False
+    if not isinstance(store, bool):
+        raise document.error((*place, "cached"), f"expected true or false, not {store!r}")
+    try:
+        args = _checked(document, place, maker, args, None if isinstance(given, dict) else given)
+        if ":" in name:
+            step = maker(**args) if isinstance(maker, type) else functools.partial(maker, **args) if args else maker
+            return cached(step) if store else step
+        if "transforms" in args:
+            parts = pipeline(document, (*place, "transforms") if isinstance(given, dict) else place, args["transforms"])
+            args["transforms"] = [Step("", "user", call=part) for part in parts]
+        return restore(Step(name, "v2", args))
+    except (TypeError, ValueError, KeyError, IndexError) as error:
+        raise document.error(place, f"{name}: {error}") from None
+
+
+def _checked(document: Document, place: Place, maker: Any, args: dict[str, Any], first: Any) -> dict[str, Any]:
+    """`Resize: 256` gives the first argument."""
+    if not args and first is None:
+        return args
+    parameters = list(inspect.signature(maker).parameters.values())[0 if isinstance(maker, type) else 1 :]
+    names = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if first is not None:
+        return {next(iter(names), "argument"): first}
+    is_open = len(names) < len(parameters) and not maker.__module__.startswith("torchvision")
+    for key in () if is_open else args:
+        if key not in names:
+            choices = suggest(key, names) if names else "It takes none."
+            hint = " Write lists in square brackets." if key.endswith(")") else ""
+            raise document.error((*place, key), f"{maker.__name__} has no argument {key!r}. {choices}{hint}")
+    return args

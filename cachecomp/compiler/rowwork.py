@@ -1,0 +1,169 @@
+"""What it takes to bring one row set up to date: which shards are linked, which rows copied, which made."""
+
+import math
+import statistics
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from cachecomp.compiler import stock
+from cachecomp.compiler.inventory import Inventory, Keys, find
+from cachecomp.compiler.producer import Producer, Row
+from cachecomp.compiler.task import KEY, Piece, Task, name_of
+from cachecomp.kernels.ops import Ints
+from cachecomp.machine import cores
+from cachecomp.sources.source import RowSet
+from cachecomp.store.generation import Generation
+from cachecomp.store.integrity import checksum_holds
+from cachecomp.store.manifest import Format
+from cachecomp.store.shards import SHARD_BYTES, power_of_two
+
+MOST_SHARDS = 4096
+LEAST_SHARDS = 32  # So that a small build still spreads over the cores.
+LEAST_SHARD_ROWS = 16
+_PROBED_ROWS, _PROBED_UNEQUAL_ROWS = 3, 24
+
+
+class Probe(NamedTuple):
+    rows: list[Row]
+    items: list[object]  # Those that gave the rows.
+    seconds: float  # For one row.
+
+
+class Schedule(NamedTuple):
+    pieces: list[Piece | None]  # One for each shard; None where a task has to write it.
+    tasks: dict[int, Task]
+    rows: dict[int, Ints]  # The source's rows in each task.
+
+
+class RowWork:
+    def __init__(
+        self,
+        rowset: RowSet,
+        producer: Producer,
+        method: str,
+        format: Format,
+        work: Path,
+        previous: Generation | None,
+        damaged: Collection[str],
+    ) -> None:
+        self.rowset, self.producer, self.method, self.format = rowset, producer, method, format
+        self.staged = {folder: piece for folder, piece in stock.staged(work / "staging") if piece.method == method}
+        self._published = stock.published(previous, producer.name, method, damaged)
+        self.stock = self._published + [piece for piece in self.staged.values() if piece.parts]
+        self.faults = {key: fault for piece in self.staged.values() for key, fault in piece.faults.items()}
+        self._sound: set[int] = set()
+        self.inventory = None
+        if rowset.are_files:
+            self.inventory = Inventory(rowset, work / f"files-{xxhash.xxh3_64_hexdigest(producer.name.encode())}")
+            seen = [(piece.seen_signatures, piece.seen_keys) for piece in self.staged.values()]
+            self.inventory.learn(*(np.frombuffer(b"".join(each[side] for each in seen), KEY) for side in (0, 1)))
+            self.keys: Keys = self.inventory.keys
+        else:
+            numbers = np.arange(1, len(rowset.items) + 1, dtype="<u8")
+            self.keys = np.column_stack([numbers, np.zeros_like(numbers)]).view(KEY).ravel()
+        self.shard_rows = 0
+        self.probe = Probe([], [], 0.0)
+
+    def identify(self) -> None:
+        if self.inventory:
+            self.inventory.identify(np.concatenate([self.stocked, self._faulty]))
+
+    @property
+    def stocked(self) -> Keys:
+        return np.frombuffer(b"".join(piece.keys for piece in self.stock), KEY)
+
+    @property
+    def _faulty(self) -> Keys:
+        return np.frombuffer(bytes.fromhex("".join(self.faults)), KEY)
+
+    @property
+    def is_faulty(self) -> np.typing.NDArray[np.bool_]:
+        return find(self.keys, self._faulty) >= 0
+
+    def fault_of(self, row: int) -> tuple[str, str | None]:
+        key = self.keys[row : row + 1].tobytes().hex()
+        return key, self.faults.get(key)
+
+    def measure(self, wanted: Ints) -> None:
+        """Make a few of the rows that are not in stock, to learn their size and cost, and choose the shards' size."""
+        missing = wanted[find(self.keys[wanted], self.stocked) < 0]
+        self.probe = self._probe(missing, _PROBED_ROWS)
+        if not self.stock and len({row.arrays[0].shape for row in self.probe.rows}) > 1:
+            self.probe = self._probe(missing, _PROBED_UNEQUAL_ROWS)
+        rows = min(power_of_two(SHARD_BYTES / self.row_bytes), power_of_two(len(wanted) / LEAST_SHARDS))
+        self.shard_rows = max(rows, LEAST_SHARD_ROWS, 1 << math.ceil(math.log2(max(len(wanted) / MOST_SHARDS, 1))))
+        if self.stock and 1 / 4 <= self.stock[-1].chunk_rows / self.shard_rows <= 4:
+            self.shard_rows = self.stock[-1].chunk_rows  # Unchanged shards can then be linked.
+
+    def _probe(self, rows: Ints, count: int) -> Probe:
+        places = np.unique(np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int))
+        items = [self.rowset.items[row] for row in rows[places].tolist()]
+        made, seconds, started = [], [], time.perf_counter()
+        for row in self.producer.rows(items, name_of):
+            made.append(row)
+            seconds.append(time.perf_counter() - started)
+            started = time.perf_counter()
+        good = [place for place, row in enumerate(made) if row.fault is None]
+        cost = statistics.median_low(seconds[1:] or seconds or [0.0])  # The first also pays for imports.
+        return Probe([made[place] for place in good], [items[place] for place in good], cost)
+
+    @property
+    def row_bytes(self) -> float:
+        size = sum(part.size for piece in self.stock for part in piece.parts)
+        size += sum(array.nbytes for row in self.probe.rows for array in row.arrays)
+        return max(1.0, size / max(1, sum(len(piece.rotated) for piece in self.stock) + len(self.probe.rows)))
+
+    def schedule(self, wanted: Ints) -> Schedule:
+        size = min(self.shard_rows, len(wanted))
+        chunks = [wanted[start : start + size] for start in range(0, len(wanted), size)]
+        fitting = {
+            p.keys: p for p in self.stock if p.format == self.format and (p.format == "npy" or p.chunk_rows == size)
+        }
+        pieces = [fitting.get(self.keys[chunk].tobytes()) for chunk in chunks]
+        rows = {number: chunk for number, chunk in enumerate(chunks) if pieces[number] is None}
+        found = find(self.keys, self.stocked)
+        ends = np.cumsum([0] + [len(piece.rotated) for piece in self.stock])
+        tasks = {number: self._task(chunk, found[chunk], ends, size) for number, chunk in rows.items()}
+        # Rows that are copied get a new checksum, which must not vouch for bytes that rotted unnoticed.
+        published = set(map(id, self._published))
+        linked = [piece for piece in pieces if piece and id(piece) not in published]
+        if self._drop_unsound(linked + [donor for task in tasks.values() for donor in task.donors]):
+            return self.schedule(wanted)
+        return Schedule(pieces, tasks, rows)
+
+    def _task(self, rows: Ints, found: Ints, ends: Ints, chunk_rows: int) -> Task:
+        held = np.flatnonzero(found >= 0)
+        owners = np.searchsorted(ends, found[held], side="right") - 1
+        donors, numbers = np.unique(owners, return_inverse=True)
+        copies = dict(
+            zip(held.tolist(), zip(numbers.tolist(), (found[held] - ends[owners]).tolist(), strict=True), strict=True)
+        )
+        signatures = self.inventory.signatures[rows].tobytes() if self.inventory else b""
+        items = [self.rowset.items[row] for row in rows.tolist()]
+        return Task(items, signatures, copies, [self.stock[owner] for owner in donors.tolist()], chunk_rows)
+
+    def _drop_unsound(self, pieces: Sequence[Piece]) -> bool:
+        def is_sound(piece: Piece) -> bool:
+            return all(checksum_holds(part.path, part.offset, part.size, part.checksum) for part in piece.parts)
+
+        unchecked = {id(piece): piece for piece in pieces if id(piece) not in self._sound}
+        with ThreadPoolExecutor(cores()) as threads:
+            verdicts = dict(zip(unchecked, threads.map(is_sound, unchecked.values()), strict=True))
+        self._sound |= {each for each, sound in verdicts.items() if sound}
+        self.stock = [piece for piece in self.stock if verdicts.get(id(piece), True)]
+        return not all(verdicts.values())
+
+    def add(self, rows: Ints, piece: Piece) -> None:
+        """Take in a piece that a task wrote for these rows."""
+        self.keys[rows] = np.frombuffer(piece.seen_keys, KEY)
+        self.faults |= piece.faults
+        if piece.parts:
+            self.stock.append(piece)
+            self.staged[Path(piece.parts[0].path).parent] = piece
+            self._sound.add(id(piece))

@@ -1,0 +1,138 @@
+"""Running shard tasks: on this thread, on threads, in fresh processes, or on the user's executor."""
+
+import collections
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from pathlib import Path
+
+from cachecomp.compiler.task import Job, Piece, Task, UnpicklableJob, run_task
+from cachecomp.errors import CacheError
+from cachecomp.machine import cores
+
+# Seconds of work from which it pays to start workers that import only numpy and a decoder, or torch as well.
+_WORTH_LIGHT_PROCESSES = 0.6
+_WORTH_TORCH_PROCESSES = 5.0
+_THREADED_ROW = 300e-6  # Seconds. On quicker rows, or with more threads, threads would queue for the GIL.
+_MOST_THREADS = 8
+Done = Callable[[Task, Piece], None]
+
+
+def run_tasks(
+    job: Job,
+    tasks: Sequence[Task],
+    row_seconds: float,
+    workers: int | None,
+    executor: futures.Executor | None,
+    done: Done,
+    say: Callable[[str], None],
+) -> None:
+    queue = collections.deque(tasks)
+    seconds = row_seconds * sum(len(task.items) - len(task.copies) for task in tasks)
+    count = min(workers or cores(), len(tasks))
+    own_code, light = bool(job.producer.own_code), job.producer.fused is not None
+    if executor is not None:
+        job.producer.shares_process = True
+        sent = job if isinstance(executor, futures.ThreadPoolExecutor) else _write(job)
+        return _drain(executor, sent, queue, len(tasks), done)
+    if count > 1 and not own_code and (not seconds or (row_seconds >= _THREADED_ROW and count <= _MOST_THREADS)):
+        with futures.ThreadPoolExecutor(count) as threads:
+            return _drain(threads, job, queue, 2 * count, done)
+    if count > 1 and (workers or seconds > (_WORTH_LIGHT_PROCESSES if light else _WORTH_TORCH_PROCESSES)):
+        try:
+            # This process works too, unless the user's code might take it down.
+            with _processes(count if own_code else count - 1) as pool:
+                return _drain(pool, _write(job), queue, 2 * count, done, None if own_code else job)
+        except UnpicklableJob as error:
+            say(f"  building in one process. {error}")
+    while queue:
+        task = queue.popleft()
+        done(task, run_task(job, task))
+
+
+def _drain(
+    executor: futures.Executor,
+    job: Job | str,
+    queue: collections.deque[Task],
+    window: int,
+    done: Done,
+    own_job: Job | None = None,
+) -> None:
+    """Tasks that are not done go back into the queue."""
+    pending: dict[futures.Future[Piece], Task] = {}
+    try:
+        while queue or pending:
+            while queue and len(pending) < (min(window, (len(queue) + 1) // 2) if own_job else window):
+                task = queue.popleft()
+                pending[executor.submit(run_task, job, task)] = task
+            if own_job and queue:
+                task = queue.popleft()
+                done(task, run_task(own_job, task))
+            for future in futures.wait(pending, 0 if own_job and queue else None, futures.FIRST_COMPLETED).done:
+                piece = future.result()
+                done(pending.pop(future), piece)
+    except futures.BrokenExecutor as error:
+        raise CacheError(
+            "A worker died, killed or out of memory. The finished shards are kept: build again to resume, "
+            "with fewer workers if memory ran out."
+        ) from error
+    finally:
+        for future in pending:
+            future.cancel()
+        queue.extendleft(pending.values())
+
+
+@contextlib.contextmanager
+def _processes(count: int) -> Iterator[futures.Executor]:
+    """Fresh interpreters that do not run the user's `__main__`: a fork would hang once torch has used its threads."""
+    import loky
+
+    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+    pool = loky.ProcessPoolExecutor(count, initializer=_follow_parent, initargs=(os.getpid(),), env=one_thread)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _follow_parent(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends its workers.
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _write(job: Job) -> str:
+    """The user's own modules go by value: what runs must be what was fingerprinted, not what is on disk by now."""
+    import cloudpickle
+
+    from cachecomp.steps.fingerprint import release_of
+
+    registered = cloudpickle.list_registry_pickle_by_value()
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if job.producer.own_code and name == getattr(module, "__name__", None) and name not in registered
+        if str(vars(module).get("__file__")).endswith(".py") and not release_of(name)
+    ]
+    path = Path(job.staging, f"job-{uuid.uuid4().hex}")
+    try:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        data = cloudpickle.dumps(job)
+    except Exception as error:
+        raise UnpicklableJob(f"The dataset or a cached step cannot be sent to workers: {error!r}.") from error
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+    path.write_bytes(data)
+    return os.fspath(path)

@@ -1,0 +1,77 @@
+"""Loading rows from files, which are known by a hash of their content."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+from PIL import Image, ImageFile
+
+from cachecomp.errors import BadSample
+from cachecomp.sources.decode import decode
+from cachecomp.sources.source import Loaded, is_bad_content
+
+_PIECE = 1 << 16
+
+
+def read(path: str) -> bytes:
+    """Cheaper than `open` for tiny files, where that costs as much as decoding."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        pieces = [os.read(descriptor, _PIECE)]
+        while pieces[-1]:
+            pieces.append(os.read(descriptor, _PIECE << min(2 * (len(pieces) - 1), 8)))
+        return pieces[0] if len(pieces) == 2 else b"".join(pieces)
+    finally:
+        os.close(descriptor)
+
+
+def content_key(path: str) -> bytes:
+    return xxhash.xxh3_128_digest(read(path))
+
+
+def pillow_settings() -> tuple[int | None, bool]:
+    return Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+def apply_pillow_settings(settings: tuple[int | None, bool]) -> None:
+    """A worker process must refuse and accept the same files as the process that started it."""
+    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = settings
+
+
+@dataclass
+class Decoder:
+    """torchvision's default loader, but quicker. Its values are pixel arrays that stand for PIL images."""
+
+    mode: str = "RGB"
+    exif: bool = False
+    own_code: Sequence[Any] = ()
+
+    def __call__(self, path: str) -> Loaded:
+        data = read(path)
+        pixels, rotated = decode(data, mode=self.mode, exif=self.exif)
+        return pixels, xxhash.xxh3_128_digest(data), rotated
+
+
+@dataclass
+class OwnLoader:
+    loader: Callable[[str], Any]
+
+    @property
+    def own_code(self) -> Sequence[Any]:
+        return [self.loader]
+
+    def __call__(self, path: str) -> Loaded:
+        key = content_key(path)
+        try:
+            value = self.loader(path)
+            if isinstance(value, Image.Image):
+                value.load()  # `Image.open` reads lazily, and would fail only in the first step.
+            if value is None:
+                raise ValueError("the loader gave None")
+        except Exception as error:
+            if is_bad_content(error):
+                raise BadSample(f"{type(error).__name__}: {error}") from error
+            raise
+        return value, key, False

@@ -1,0 +1,141 @@
+"""Taking the pipeline out of a dataset, so that its random steps can stay live."""
+
+import contextvars
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cachecomp.errors import CacheError
+from cachecomp.steps import rng
+from cachecomp.steps.fingerprint import fingerprint
+from cachecomp.steps.pipeline import Pipeline
+from cachecomp.steps.recognise import flatten
+from cachecomp.steps.restore import restore
+from cachecomp.store.structure import Key, dissect
+
+_NAMES = ("transform", "transforms", "target_transform")
+_Call = tuple["_Stub", tuple[str, ...], list[Any]]
+_calls: contextvars.ContextVar[list[_Call]] = contextvars.ContextVar("calls")
+
+
+class CannotSplit(CacheError):
+    """The dataset does more with its transforms than apply them, last, to members of each sample."""
+
+
+class Use(NamedTuple):
+    transform: int
+    members: tuple[Key, ...]
+    keywords: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Stub:
+    """Stands in for a transform: changes nothing, and notes what it was given."""
+
+    number: int
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        values = [*args, *named.values()]
+        if any(stub == self for stub, _, _ in _calls.get()):  # A second view must be told from the first.
+            values = [copy.copy(value) for value in values]
+        _calls.get().append((self, tuple(named), values))
+        if named:
+            return dict(zip(named, values, strict=True))
+        return values[0] if len(values) == 1 else tuple(values)
+
+
+def traced(read: Callable[[], Any]) -> tuple[Any, list[Use]]:
+    """A sample of a stripped dataset, and the members that its transforms were meant for."""
+    calls: list[_Call] = []
+    token = _calls.set(calls)
+    try:
+        sample = read()
+    finally:
+        _calls.reset(token)
+    held = (
+        sample.items() if isinstance(sample, Mapping) else enumerate(sample) if isinstance(sample, tuple | list) else ()
+    )
+    members, uses = list(held), []
+    for stub, keywords, values in calls:
+        keys = [next((key for key, member in members if member is value), None) for value in values]
+        if len(values) == 1 and values[0] is sample:
+            keys = []
+        elif None in keys or len(set(keys)) < len(keys):
+            raise CannotSplit("the dataset changes what its transform gives")
+        uses.append(Use(stub.number, tuple(key for key in keys if key is not None), keywords))
+    return sample, uses
+
+
+class Stripped:
+    """A copy of a dataset with stubs in place of its transforms. The original is left as it is."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.transforms: list[Any] = []
+        self._digests: list[str] = []
+        self.dataset, _ = self._strip(dataset)
+
+    def _strip(self, holder: Any) -> tuple[Any, set[int]]:
+        held = getattr(holder, "__dict__", {})
+        changes: dict[str, Any] = {}
+        numbers: set[int] = set()
+        for name, value in held.items():
+            if type(value).__name__ == "StandardTransform":  # torchvision's pair of transform and target_transform.
+                changes[name], inner = self._strip(value)
+                numbers |= inner
+            elif callable(value) and (name in _NAMES or type(value).__name__ == "Compose"):
+                changes[name] = self._stub(value)
+                numbers.add(changes[name].number)
+        if not numbers and "dataset" in held:
+            changes["dataset"], numbers = self._strip(held["dataset"])
+        elif not numbers and isinstance(held.get("datasets"), list) and held["datasets"]:
+            parts = [self._strip(part) for part in held["datasets"]]
+            changes["datasets"], numbers = [part for part, _ in parts], parts[0][1]
+            if any(each != numbers for _, each in parts):
+                raise CannotSplit("the concatenated datasets have different transforms")
+        if not numbers:
+            return holder, numbers
+        stripped = object.__new__(type(holder))
+        vars(stripped).update(held | changes)
+        return stripped, numbers
+
+    def _stub(self, transform: Any) -> _Stub:
+        if not any(transform is each for each in self.transforms):
+            digest = fingerprint(transform).digest
+            if digest in self._digests:
+                return _Stub(self._digests.index(digest))
+            self._digests.append(digest)
+            self.transforms.append(transform)
+        return _Stub(next(number for number, each in enumerate(self.transforms) if each is transform))
+
+    def pipelines(self, uses: list[Use]) -> list[Pipeline]:
+        steps = [tuple(flatten(self.transforms[use.transform])) for use in uses]
+        return [Pipeline(use.members, (), each, keywords=use.keywords) for use, each in zip(uses, steps, strict=True)]
+
+    def check(self, original: Callable[[], Any], stripped: Callable[[], Any], seed: int) -> tuple[Any, list[Use]]:
+        """The untransformed sample and its uses, provided that under one seed the parts give the original's sample.
+
+        An error of the original's own is raised as it is.
+        """
+        generators = fingerprint(self.transforms).generators
+        with rng.kept(generators):
+            rng.seed_globals(seed)
+            expected = original()
+        with rng.kept(generators):
+            rng.seed_globals(seed)
+            try:
+                bare, uses = traced(stripped)
+                sample = copy.deepcopy(bare)
+                for pipeline in self.pipelines(uses):
+                    sample = pipeline.apply([restore(step) for step in pipeline.live], sample)
+                same = _content(sample) == _content(expected)
+            except Exception as error:
+                raise CannotSplit(f"the dataset fails without its transform: {error!r}") from error
+        if not same:
+            raise CannotSplit("the parts do not give the dataset's samples")
+        return bare, uses
+
+
+def _content(sample: Any) -> Any:
+    layout, arrays = dissect(sample, "")
+    return layout, [(array.shape, array.tobytes()) for array in arrays]

@@ -1,0 +1,59 @@
+"""A table as a source: its columns stream, and the image files that it lists are row sets."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cachecomp.errors import CacheError
+from cachecomp.sources.files import Decoder
+from cachecomp.sources.imagefolder import files_rowset
+from cachecomp.sources.source import Source, digest
+from cachecomp.sources.table import Table
+from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Image, Label, Multilabel
+from cachecomp.steps.pipeline import Pipeline
+from cachecomp.store.leaf import Leaf
+from cachecomp.store.structure import Group, Node
+
+
+def from_table(
+    fields: dict[str, FieldSpec], split: CsvOptions, fit_on: CsvOptions, folder: Path, sample: Sequence[str] | None
+) -> Source:
+    """`sample` names the members of a tuple; without it a sample is a dict."""
+    fields = {name: field for name, field in fields.items() if sample is None or name in (*sample, *split.omit)}
+    table = Table(fields, split, fit_on, folder)
+    nodes: dict[str, Node] = {}
+    leaves: dict[str, Leaf] = {}
+    for name, leaf in table.leaves().items():
+        nested = {f"{name}.{key}": each for key, each in leaf.items()} if isinstance(leaf, dict) else {name: leaf}
+        nodes[name] = Group("dict", tuple(nested), tuple(leaf)) if isinstance(leaf, dict) else name
+        leaves |= nested
+    names = [name for name in sample or nodes if name in nodes]
+    if not names:
+        raise CacheError(f"The split of {split.csv} omits every field, so there is nothing to build.")
+    members = tuple(nodes[name] for name in names)
+    keys: Sequence[Any] = names if sample is None else range(len(names))
+    images = {key: name for key, name in zip(keys, names, strict=True) if isinstance(fields[name], Image)}
+    source = Source(
+        Group("dict", members, tuple(names)) if sample is None else Group("tuple", members),
+        [Pipeline((key,), primary=True) for key in images or keys[:1]],
+        table.identity() | {"the sample's members": digest(sample)},
+        columns=table.blocks,
+        leaves=leaves,
+        estimate=table.estimate,
+        facts=lambda: _facts(table, fields, names),
+    )
+    for name, paths in table.image_paths().items():
+        field = fields[name]
+        assert isinstance(field, Image)
+        source.rowsets[name] = files_rowset(paths, Decoder(field.mode, field.exif))
+        source.rowsets[name].place = table.place
+    return source
+
+
+def _facts(table: Table, fields: dict[str, FieldSpec], names: Sequence[str]) -> dict[str, Any]:
+    fitted = table.fitted()
+    labels = [name for kind in (Label, Multilabel) for name, field in fields.items() if isinstance(field, kind)]
+    facts: dict[str, Any] = {"fitted": fitted, "targets": next((name for name in labels if name in names), None)}
+    if classes := next((fitted[name]["classes"] for name in labels if "classes" in fitted.get(name, {})), None):
+        facts |= {"classes": classes, "class_to_idx": [(each, number) for number, each in enumerate(classes)]}
+    return facts
