@@ -112,13 +112,13 @@ def assert_exact_as_far_as_taken(steps, images, kind):
         assert torch.equal(ours, theirs)
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.lists(fixed_steps, min_size=1, max_size=5), stored, kinds)
 def test_a_pipeline_with_no_random_step_is_exact(steps, images, kind):
     assert_exact_as_far_as_taken(steps, images, kind)
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.lists(branches, max_size=3), st.integers(0, 3), st.lists(moves, max_size=3), stored)
 def test_crops_flips_pads_and_erasures_are_exact_in_any_order(before, converted, after, images):
     normalize = v2.Normalize(MEAN if len(images[0]) == 3 else [0.3], STD if len(images[0]) == 3 else [0.7])

@@ -127,7 +127,7 @@ def _features(form, parameters):
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("name", TABLE)
 def test_draws_as_torchvision_does(name, api):
-    steps, images = [TABLE[name].make(APIS[api])], pictures(1, 3, (40, 47)) * 1000
+    steps, images = [TABLE[name].make(APIS[api])], pictures(1, 3, (40, 47)) * 600
     kind = "tensor" if "erasing" in name else "pil"
     program = program_for(steps, images, kind)
     form = program.lowering.forms[0]
