@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from numba.core.registry import cpu_target
 from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu import simd
-from cachecomp.kernels.cpu.jit import kernel
-from cachecomp.kernels.cpu.simd import I8, I16, I32, LINE, instructions, load, offset, store, typed, vector
+from cachecomp.kernels.cpu.jit import lean_kernel
+from cachecomp.kernels.cpu.simd import I8, I16, I32, I64, LINE, instructions, load, offset, store, typed, vector
 from cachecomp.kernels.ops import Conversion
 
 # A formula is (method, is it bfloat16?), its terms and its table. The methods, from the slowest:
@@ -22,11 +22,11 @@ _STEPWISE = 1  # (x * scale - mean) * (1 / std), each factor as the sum of two f
 _AFFINE = 2  # x * a + b
 Formula = tuple[int, bool, NDArray[np.float32], NDArray[Any]]
 
+BEAT = 16  # Levels that are written for each prefetch.
 _GROUP = 8  # Levels in a vector of floats.
 _FLOATS = vector(ir.FloatType(), _GROUP)
 _TERMS = 5
 _PATTERN = 32  # Each term is laid out for this many successive levels: three groups, starting at any channel.
-_READ_AHEAD = 2048
 _BITS = {"float16": np.uint16, "bfloat16": np.uint16, "float32": np.float32, "float64": np.float64}
 _COPY: Formula = (
     _AFFINE,
@@ -65,10 +65,9 @@ def _narrow(builder: Any, values: Any, element: Any, brain: bool) -> Any:
     return builder.bitcast(builder.fptrunc(values, vector(ir.HalfType(), kind.count)), kind)
 
 
-def _write_blocks(
-    builder: Any, target: Any, source: Any, blocks: Any, terms: Any, period: int, element: Any, *choices: bool
-) -> None:
+def _write_blocks(builder: Any, run: Sequence[Any], period: int, element: Any, *choices: bool) -> None:
     """A block is LINE * period levels; the terms repeat every `period` groups."""
+    target, source, blocks, terms, ahead, pace = run
     stream, affine, brain = choices
     size = {I8: 1, I16: 2, ir.FloatType(): 4, ir.DoubleType(): 8}[element]
     # The two terms of the scale are the same for all channels, which spares registers.
@@ -77,7 +76,8 @@ def _write_blocks(
     step = 2 * _GROUP * period if size > 1 else LINE
     with cgutils.for_range(builder, builder.mul(blocks, blocks.type(LINE * period // step))) as loop:
         read, written = offset(builder, source, loop.index, step), offset(builder, target, loop.index, step * size)
-        simd.hint(builder, offset(builder, read, _READ_AHEAD))
+        for beat in range(step // BEAT):
+            simd.prefetch(builder, offset(builder, ahead, offset(builder, I64(beat), loop.index, step // BEAT), pace))
         if size == 1:
             store(builder, written, load(builder, read, vector(I8, LINE)), stream)
             return
@@ -89,12 +89,12 @@ def _write_blocks(
 
 
 def _blocks_writer(period: int) -> Any:
-    def write(builder: Any, target: Any, source: Any, blocks: Any, terms: Any, example: Any, *flags: Any) -> None:
-        element = example.type
+    def write(builder: Any, run: Any, example: Any, *flags: Any) -> None:
+        element, run = example.type, cgutils.unpack_tuple(builder, run)
         for stream in simd.both_ways(builder, flags[0]):
             for affine in simd.both_ways(builder, flags[1]) if element != I8 else [True]:
                 for brain in simd.both_ways(builder, flags[2]) if element == I16 else [False]:
-                    _write_blocks(builder, target, source, blocks, terms, period, element, stream, affine, brain)
+                    _write_blocks(builder, run, period, element, stream, affine, brain)
 
     return instructions(write)
 
@@ -102,11 +102,22 @@ def _blocks_writer(period: int) -> Any:
 _write_planar, _write_mixed = _blocks_writer(1), _blocks_writer(3)
 
 
-@kernel
+@lean_kernel
 def write_run(
-    target: int, source: int, count: int, channel: int, mixed: int | None, how: Formula, stream: bool
+    target: int,
+    source: int,
+    count: int,
+    channel: int,
+    mixed: int | None,
+    how: Formula,
+    stream: bool,
+    ahead: int,
+    pace: int,
 ) -> None:
-    """Convert `count` levels: all of one `channel`, or else (with channel 0) of `mixed` channels in turn."""
+    """Convert `count` levels: all of one `channel`, or else (with channel 0) of `mixed` channels in turn.
+
+    Writing leaves the way from memory idle, so it also prefetches from `ahead` on, `pace` bytes with each BEAT.
+    """
     method, brain, terms, table = how
     size, period, block = table.itemsize, 1, LINE
     if mixed is not None:
@@ -114,12 +125,12 @@ def write_run(
     stream = stream and target % size == 0
     start = min(count, (-target & (LINE - 1)) // size) if stream else 0
     blocks = 0 if method == _LOOK_UP else (count - start) // block
-    pattern = np.int64(terms.ctypes.data) + 4 * (channel * _TERMS * _PATTERN + start % period)
-    first, affine = target + start * size, method == _AFFINE
+    pattern = simd.signed(terms.ctypes.data) + 4 * (channel * _TERMS * _PATTERN + start % period)
+    run = (target + start * size, source + start, blocks, pattern, ahead, pace)
     if mixed is None:
-        _write_planar(first, source + start, blocks, pattern, table[0, 0], stream, affine, brain)
+        _write_planar(run, table[0, 0], stream, method == _AFFINE, brain)
     else:
-        _write_mixed(first, source + start, blocks, pattern, table[0, 0], stream, affine, brain)
+        _write_mixed(run, table[0, 0], stream, method == _AFFINE, brain)
     written, levels = typed(target, table.dtype), typed(source, np.uint8)
     for begin, end in ((0, start), (start + blocks * block, count)):
         for turn in range(begin, min(begin + period, end)):
@@ -181,11 +192,11 @@ def _wrong_channels(how: Formula, channels_last: bool) -> NDArray[np.bool_]:
     if channels_last:
         levels = levels.T.copy()
         result = np.empty(levels.shape, table.dtype)
-        write_run(result.ctypes.data, levels.ctypes.data, levels.size, 0, len(table), how, False)
+        write_run(result.ctypes.data, levels.ctypes.data, levels.size, 0, len(table), how, False, 0, 0)
         result = result.T
     else:
         result = np.empty(levels.shape, table.dtype)
         for channel, row in enumerate(result):
-            write_run(row.ctypes.data, levels.ctypes.data, row.size, channel, None, how, False)
+            write_run(row.ctypes.data, levels.ctypes.data, row.size, channel, None, how, False, 0, 0)
     bits = f"u{table.itemsize}"
     return np.asarray((result.view(bits) != np.tile(table.view(bits), 3)).any(axis=1))

@@ -19,28 +19,37 @@ def fill_bytes(builder: Any, target: Any, count: Any, level: Any) -> None:
 
 
 @instructions
-def copy_bytes(builder: Any, target: Any, source: Any, count: Any, mirror: Any) -> None:
-    """Copy with the widest vector that fits; the last one overlaps its neighbour."""
+def _copy_rows(builder: Any, target: Any, target_stride: Any, source: Any, stride: Any, *shape: Any) -> None:
+    """With the widest vector that fits; the last one in a row overlaps its neighbour."""
+    height, width, mirror = shape
     done = builder.append_basic_block()
     for mirrored in simd.both_ways(builder, mirror):
         for lanes in (LANES, _HALF, 4, 1):
-            with builder.if_then(builder.icmp_signed(">=", count, I64(lanes))):
-                last = builder.sub(count, I64(lanes))
-                with cgutils.for_range_slice(builder, I64(0), last, I64(lanes)) as (at, _):
-                    _copy_vector(builder, target, source, at, last, lanes, mirrored)
-                _copy_vector(builder, target, source, last, last, lanes, mirrored)
+            with builder.if_then(builder.icmp_signed(">=", width, I64(lanes))):
+                last = builder.sub(width, I64(lanes))
+                with cgutils.for_range(builder, height) as row:
+                    written = offset(builder, target, row.index, target_stride)
+                    read = offset(builder, source, row.index, stride)
+                    _copy_vector(builder, written, read, I64(0), last, lanes, mirrored)
+                    if lanes != _HALF:
+                        with cgutils.for_range_slice(builder, I64(lanes), last, I64(lanes)) as (at, _):
+                            _copy_vector(builder, written, read, at, last, lanes, mirrored)
+                    _copy_vector(builder, written, read, last, last, lanes, mirrored)
                 builder.branch(done)
     builder.branch(done)
     builder.position_at_end(done)
 
 
 def _copy_vector(builder: Any, target: Any, source: Any, at: Any, last: Any, lanes: int, mirrored: bool) -> None:
-    value = load(builder, builder.add(source, at), vector(I8, lanes))
-    if mirrored:
-        value, at = shuffle(builder, value, value, range(lanes)[::-1]), builder.sub(last, at)
-    store(builder, builder.add(target, at), value)
+    value = load(builder, builder.add(source, builder.sub(last, at) if mirrored else at), vector(I8, lanes))
+    store(builder, builder.add(target, at), shuffle(builder, value, value, range(lanes)[::-1]) if mirrored else value)
     # Keeps LLVM from unrolling and vectorising these short loops all over again.
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+
+@subroutine
+def copy_rows(target: int, target_stride: int, source: int, stride: int, height: int, width: int, mirror: bool) -> None:
+    _copy_rows(target, target_stride, source, stride, height, width, mirror)
 
 
 @instructions

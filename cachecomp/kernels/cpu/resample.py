@@ -9,20 +9,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cachecomp.kernels.cpu.blend import blend, roughen
-from cachecomp.kernels.cpu.jit import helper, kernel, subroutine
-from cachecomp.kernels.cpu.moves import copy_bytes, transpose
-from cachecomp.kernels.cpu.simd import LANES, LINE, allocate, release
+from cachecomp.kernels.cpu.blend import EXACT, blend, roughen
+from cachecomp.kernels.cpu.jit import helper, lean_kernel, subroutine
+from cachecomp.kernels.cpu.moves import copy_rows, transpose
+from cachecomp.kernels.cpu.simd import LANES, LINE, allocate, release, signed
 from cachecomp.kernels.cpu.taps import (
-    CHEAPEST,
-    FILTERS,
     LONGEST_SIDE,
     Axis,
+    Resizing,
     Taps,
     height_first,
     make_taps,
     most_span,
-    pillows_order,
+    resizing,
     taps_bytes,
 )
 from cachecomp.kernels.ops import Filter
@@ -46,13 +45,13 @@ def _whole_lines(size: int) -> int:
 
 
 @subroutine
-def _scratch_layout(channels: int, step: int, rows: Axis, columns: Axis, filter: int, order: int) -> tuple[int, ...]:
+def _scratch_layout(channels: int, step: int, rows: Axis, columns: Axis, how: Resizing) -> tuple[int, ...]:
     """Where each part of the scratch begins, after the rows' taps, and where the last ends."""
     height, width = max(rows.wanted, LANES), max(columns.wanted, LANES)
-    tall, wide = max(most_span(rows, filter), LANES), _whole_lines(most_span(columns, filter) * step)
-    between = height * wide if height_first(rows, columns, order) else step * tall * _whole_lines(width)
-    column_taps = _whole_lines(taps_bytes(rows, filter))
-    strip = column_taps + _whole_lines(taps_bytes(columns, filter))
+    tall, wide = max(most_span(rows, how.filter), LANES), _whole_lines(most_span(columns, how.filter) * step)
+    between = height * wide if height_first(rows, columns, how.order) else step * tall * _whole_lines(width)
+    column_taps = _whole_lines(taps_bytes(rows, how.filter))
+    strip = column_taps + _whole_lines(taps_bytes(columns, how.filter))
     halfway = strip + (wide + width) * _STRIP
     result = halfway + between
     enlarged = result + _whole_lines(channels * height * width)
@@ -60,12 +59,12 @@ def _scratch_layout(channels: int, step: int, rows: Axis, columns: Axis, filter:
 
 
 @helper
-def scratch_bytes(channels: int, step: int, rows: Axis, columns: Axis, filter: int, order: int) -> int:
-    return _scratch_layout(channels, step, rows, columns, filter, order)[5] + LINE
+def scratch_bytes(channels: int, step: int, rows: Axis, columns: Axis, how: Resizing) -> int:
+    return _scratch_layout(channels, step, rows, columns, how)[5] + LINE
 
 
 @subroutine
-def _resize_width(target: Pixels, source: Pixels, height: int, taps: Taps, rough: bool, strip: int) -> None:
+def _resize_width(target: Pixels, source: Pixels, height: int, taps: Taps, sums: int, strip: int) -> None:
     width, wide = max(taps.wanted, LANES), max(taps.span * source.step, LANES)
     blended = strip + wide * _STRIP
     for top in range(0, height, _STRIP):
@@ -73,20 +72,21 @@ def _resize_width(target: Pixels, source: Pixels, height: int, taps: Taps, rough
         rows = min(height - y, _STRIP)
         transpose(strip, _STRIP, source.address + y * source.stride, source.stride, rows, wide)
         for channel in range(source.step):
-            blend(blended, _STRIP, strip + channel * _STRIP, source.step * _STRIP, rows, taps, rough)
+            blend(blended, _STRIP, strip + channel * _STRIP, source.step * _STRIP, rows, taps, sums)
             written = target.address + channel * target.plane + y * target.stride
             transpose(written, target.stride, blended, _STRIP, width, rows)
 
 
 @subroutine
-def resize(source: Pixels, rows: Axis, columns: Axis, filter: int, order: int, scratch: int) -> Pixels:
-    """The wanted pixels, as planes in `scratch`. With the order CHEAPEST (not for bicubic) they are only near."""
+def resize(source: Pixels, rows: Axis, columns: Axis, how: Resizing, scratch: int) -> Pixels:
+    """The wanted pixels, as planes in `scratch`."""
     _, channels, _, _, step = source
     scratch = _whole_lines(scratch)
-    column_taps, strip, halfway, result, enlarged, _ = _scratch_layout(channels, step, rows, columns, filter, order)
+    column_taps, strip, halfway, result, enlarged, _ = _scratch_layout(channels, step, rows, columns, how)
     strip, halfway, result, enlarged = scratch + strip, scratch + halfway, scratch + result, scratch + enlarged
-    down, across = make_taps(rows, filter, scratch), make_taps(columns, filter, scratch + column_taps)
-    rough_down, rough_across = order == CHEAPEST and roughen(down), order == CHEAPEST and roughen(across)
+    down, across = make_taps(rows, how.filter, scratch), make_taps(columns, how.filter, scratch + column_taps)
+    sums_down = EXACT if how.exact else roughen(down, how.filter)
+    sums_across = EXACT if how.exact else roughen(across, how.filter)
     # Vectors need LANES rows and columns. What they compute beyond the real ones is never used.
     height, width = max(rows.wanted, LANES), max(columns.wanted, LANES)
     tall, wide = max(down.span, LANES), max(across.span * step, LANES)
@@ -94,24 +94,23 @@ def resize(source: Pixels, rows: Axis, columns: Axis, filter: int, order: int, s
         read = source.address + channel * source.plane + down.origin * source.stride + across.origin * step
         stride = source.stride
         if down.span < LANES or across.span * step < LANES:
-            for y in range(down.span):
-                copy_bytes(enlarged + y * wide, read + y * stride, across.span * step, False)
+            copy_rows(enlarged, wide, read, stride, down.span, across.span * step, False)
             read, stride = enlarged, wide
         target = Pixels(result + channel * height * width, step, height * width, width, 1)
-        if height_first(rows, columns, order):
+        if height_first(rows, columns, how.order):
             between = Pixels(halfway, step, 1, _whole_lines(wide), step)
-            blend(halfway, between.stride, read, stride, wide, down, rough_down)
-            _resize_width(target, between, height, across, rough_across, strip)
+            blend(halfway, between.stride, read, stride, wide, down, sums_down)
+            _resize_width(target, between, height, across, sums_across, strip)
         else:
             between = Pixels(halfway, step, tall * _whole_lines(width), _whole_lines(width), 1)
-            _resize_width(between, Pixels(read, step, 1, stride, step), tall, across, rough_across, strip)
+            _resize_width(between, Pixels(read, step, 1, stride, step), tall, across, sums_across, strip)
             for c in range(step):
                 written = target.address + c * target.plane
-                blend(written, width, halfway + c * between.plane, between.stride, width, down, rough_down)
+                blend(written, width, halfway + c * between.plane, between.stride, width, down, sums_down)
     return Pixels(result, channels, height * width, width, 1)
 
 
-@kernel
+@lean_kernel
 def _resize_window(
     pixels: NDArray[np.uint8],
     out: NDArray[np.uint8],
@@ -119,20 +118,21 @@ def _resize_window(
     width: int,
     top: int,
     left: int,
-    filter: int,
-    order: int,
+    how: Resizing,
 ) -> bool:
     channels = pixels.shape[2]
     rows, columns = Axis(pixels.shape[0], height, top, out.shape[1]), Axis(pixels.shape[1], width, left, out.shape[2])
-    scratch = allocate(scratch_bytes(channels, channels, rows, columns, filter, order))
+    scratch = allocate(scratch_bytes(channels, channels, rows, columns, how))
     if not scratch:
         return False
-    source = Pixels(np.int64(pixels.ctypes.data), channels, 1, columns.length * channels, channels)
-    result = resize(source, rows, columns, filter, order, scratch)
+    source = Pixels(signed(pixels.ctypes.data), channels, 1, columns.length * channels, channels)
+    result = resize(source, rows, columns, how, scratch)
     for channel in range(channels):
-        for y in range(rows.wanted):
-            written = np.int64(out.ctypes.data) + (channel * rows.wanted + y) * columns.wanted
-            copy_bytes(written, result.address + channel * result.plane + y * result.stride, columns.wanted, False)
+        written, read = (
+            signed(out.ctypes.data) + channel * rows.wanted * columns.wanted,
+            result.address + channel * result.plane,
+        )
+        copy_rows(written, columns.wanted, read, result.stride, rows.wanted, columns.wanted, False)
     release(scratch)
     return True
 
@@ -150,6 +150,6 @@ def resize_window(
     out = np.empty((pixels.shape[2], height, width), np.uint8)
     source = np.ascontiguousarray(pixels).view()
     source.flags.writeable = False  # Pillow's arrays are read-only, and numba would compile for both kinds.
-    if not _resize_window(source, out, rows, columns, top, left, FILTERS[filter], pillows_order()):
+    if not _resize_window(source, out, rows, columns, top, left, resizing(filter, True)):
         raise MemoryError(f"No memory to resize an image of the shape {pixels.shape} to {size}.")
     return out

@@ -81,12 +81,9 @@ def both_ways(builder: Any, flag: Any) -> Iterator[bool]:
                 yield value
 
 
-def hint(builder: Any, address: Any) -> None:
+def prefetch(builder: Any, address: Any) -> None:
     """Start loading a cache line. This is no read: any address will do."""
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1))
-
-
-prefetch = instructions(hint)
 
 
 @instructions
@@ -107,6 +104,13 @@ def _allocate(context: Any, size: Any) -> Any:
     return types.int64(types.int64), lower
 
 
+def _signed(context: Any, number: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.cast(builder, arguments[0], number, types.int64)
+
+    return types.int64(number), lower
+
+
 def _typed(context: Any, address: Any, dtype: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
@@ -116,5 +120,7 @@ def _typed(context: Any, address: Any, dtype: Any) -> Any:
 
 # Scratch, or 0 if there is no memory. An array would not do: numba frees it while its address is still in use.
 allocate = intrinsic(_allocate)
+# An address as int64: mixed with that, a uint64 could turn into a float.
+signed = intrinsic(_signed)
 # `typed(address, np.int32)[i]` is an element in memory, with no test for a negative index.
 typed = intrinsic(_typed)

@@ -6,17 +6,24 @@ from typing import NamedTuple
 import numpy as np
 
 from cachecomp.kernels.cpu.jit import helper, subroutine
-from cachecomp.kernels.cpu.simd import typed
+from cachecomp.kernels.cpu.simd import signed, typed
+from cachecomp.kernels.ops import Filter
 
 # A filter's number is also how far it reaches, in pixels.
 FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2}
-NEAREST, BILINEAR = FILTERS["nearest"], FILTERS["bilinear"]
+NEAREST, BILINEAR, BICUBIC = FILTERS.values()
 PRECISION = 22  # Bits after the point in a weight.
 LONGEST_SIDE = 1 << 24  # Pillow holds sides in float32.
 
 # Pillow rounds between its two passes, so their order shows. When it resizes the height first:
 NEVER, IF_VERY_TALL, IF_HEIGHT_SHRINKS_MOST = range(3)
-CHEAPEST = 3  # Not Pillow's order: for inexact resizing.
+CHEAPEST = 3  # Whichever is less work. Not for bicubic, which also clips between the passes.
+
+
+class Resizing(NamedTuple):
+    filter: int
+    order: int
+    exact: bool
 
 
 class Axis(NamedTuple):
@@ -36,7 +43,12 @@ class Taps(NamedTuple):
 
 
 @functools.cache
-def pillows_order() -> int:
+def resizing(filter: Filter, exact: bool) -> Resizing:
+    in_order = filter == "bicubic" or (exact and filter == "bilinear")
+    return Resizing(FILTERS[filter], _pillows_order() if in_order else CHEAPEST, exact and filter != "nearest")
+
+
+def _pillows_order() -> int:
     """The rule of the installed Pillow, found by trying it: releases differ."""
     from PIL import Image
 
@@ -101,9 +113,8 @@ def make_taps(axis: Axis, filter: int, memory: int) -> Taps:
         reach, shrink = filter * stretch, 1.0 / stretch
         for i in range(wanted):
             centre = (np.int32(first + i) + 0.5) * scale
-            low, high = max(np.int32(centre - reach + 0.5), 0), min(np.int32(centre + reach + 0.5), length)
-            lows[i], highs[i], totals[i] = low, high, 0.0
-            taps = max(taps, high - low)
+            lows[i], highs[i] = max(np.int32(centre - reach + 0.5), 0), min(np.int32(centre + reach + 0.5), length)
+            totals[i], taps = 0.0, max(taps, highs[i] - lows[i])
         for i in range(wanted):
             starts[i] = min(lows[i], length - taps)
         for step in range(2 * taps):  # First add up each pixel's weights, then divide by the sum.
@@ -117,7 +128,7 @@ def make_taps(axis: Axis, filter: int, memory: int) -> Taps:
                 else:
                     weight = weight / totals[i] * (1 << PRECISION)
                     weights[tap * wanted + i] = np.int32(weight + (0.5 if weight >= 0 else -0.5))
-    origin = np.int64(starts[0])
+    origin = signed(starts[0])
     for i in range(wanted):
         starts[i] -= origin
     return Taps(wanted, taps, memory + 16 * wanted, memory + 20 * wanted, origin, starts[wanted - 1] + taps)

@@ -6,14 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu.convert import Formula, formula
-from cachecomp.kernels.cpu.jit import brief_kernel, helper, kernel, subroutine
+from cachecomp.kernels.cpu.jit import brief_kernel, helper, lean_kernel
 from cachecomp.kernels.cpu.resample import Pixels, resize, scratch_bytes
-from cachecomp.kernels.cpu.simd import LINE, allocate, finish_streaming, prefetch, release
-from cachecomp.kernels.cpu.taps import CHEAPEST, FILTERS, LONGEST_SIDE, Axis, pillows_order
+from cachecomp.kernels.cpu.simd import allocate, finish_streaming, release, signed
+from cachecomp.kernels.cpu.taps import LONGEST_SIDE, Axis, Resizing, resizing
 from cachecomp.kernels.cpu.window import (
     MIXING_BYTES,
     PAD_MODES,
     Cut,
+    Output,
     shown_range,
     window_bytes,
     write_planes,
@@ -25,7 +26,7 @@ Addresses = NDArray[np.uint64]
 Geometry = tuple[Ints, Ints, Ints, NDArray[np.bool_]]  # A View's box, size, window and flip.
 
 _STREAM_FROM = 8 << 20  # Output bytes beyond which the CPU's caches would not keep them anyway.
-_HEAD_START = 4096  # Bytes of the next sample that are fetched early.
+_LARGEST_AHEAD = 1 << 20  # Bytes of a plane beyond which a prefetched sample would not stay in them either.
 _INT64, _UINT64, _BOOL = np.dtype(np.int64), np.dtype(np.uint64), np.dtype(np.bool_)
 _FAULTS = (
     "",
@@ -62,13 +63,10 @@ def gather(
     if view is None or geometry is None:
         done = _gather_whole(sources, shapes, targets, mixed, how, stream)
     else:
-        resizing = None
-        if resizes:
-            exact = view.filter == "bicubic" or (view.exact and view.filter == "bilinear")
-            resizing = (FILTERS[view.filter], pillows_order() if exact else CHEAPEST)
-        fill = int.from_bytes(bytes(view.fill[:4]), "little")
+        method = resizing(view.filter, bool(view.exact)) if resizes else None
+        fill = int.from_bytes(bytes(map(int, view.fill[:4])), "little")
         done = _gather_views(
-            sources, shapes, targets, geometry, resizing, PAD_MODES[view.pad_mode], fill, mixed, how, stream
+            sources, shapes, targets, geometry, method, PAD_MODES[view.pad_mode], fill, mixed, how, stream
         )
     if not done:
         raise MemoryError("No memory for the scratch of a gather.")
@@ -109,13 +107,16 @@ def _survey(shapes: Ints, out_shapes: Ints, geometry: Geometry | None, channels:
 
 
 @helper
-def _fetch_next(sources: Addresses, shapes: Ints, i: int) -> None:
-    if i + 1 < len(sources):
-        for at in range(0, min(shapes[i + 1, 0] * shapes[i + 1, 1] * shapes[i + 1, 2], _HEAD_START), LINE):
-            prefetch(np.int64(sources[i + 1]) + at)
+def _output(
+    target: int, pixels: int, stream: bool, sources: Addresses, shapes: Ints, i: int, top: int, rows: int
+) -> Output:
+    """An output that prefetches some rows of sample `i`."""
+    width = shapes[i, 2]
+    ahead = rows * width if rows * width <= _LARGEST_AHEAD else 0
+    return Output(signed(target), pixels, stream, signed(sources[i]) + top * width, shapes[i, 1] * width, ahead)
 
 
-@kernel
+@lean_kernel
 def _gather_whole(
     sources: Addresses, shapes: Ints, targets: Addresses, mixed: bool | None, how: Formula, stream: bool
 ) -> bool:
@@ -123,16 +124,17 @@ def _gather_whole(
     if not scratch:
         return False
     for i in range(len(sources)):
-        _fetch_next(sources, shapes, i)
-        total = shapes[i, 1] * shapes[i, 2]
-        source = Pixels(np.int64(sources[i]), shapes[i, 0], total, shapes[i, 2], 1)
-        write_planes(np.int64(targets[i]), source, np.int64(0), total, total, mixed, how, stream, scratch)
+        total, following = shapes[i, 1] * shapes[i, 2], min(i + 1, len(sources) - 1)
+        if total:
+            out = _output(targets[i], total, stream, sources, shapes, following, 0, shapes[following, 1])
+            source = Pixels(signed(sources[i]), shapes[i, 0], total, shapes[i, 2], 1)
+            write_planes(out, source, 0, total, mixed, how, scratch)
     finish_streaming()
     release(scratch)
     return True
 
 
-@subroutine
+@helper
 def _cut(geometry: Geometry, i: int, axis: int, mode: int) -> tuple[Cut, Axis]:
     box, size, window, flip = geometry
     cut = Cut(size[i, axis], window[i, axis], window[i, 2 + axis], flip[i, axis])
@@ -140,13 +142,13 @@ def _cut(geometry: Geometry, i: int, axis: int, mode: int) -> tuple[Cut, Axis]:
     return cut, Axis(box[i, 2 + axis], cut.size, first, wanted)
 
 
-@kernel
+@lean_kernel
 def _gather_views(
     sources: Addresses,
     shapes: Ints,
     targets: Addresses,
     geometry: Geometry,
-    resizing: tuple[int, int] | None,
+    method: Resizing | None,
     mode: int,
     fill: int,
     mixed: bool | None,
@@ -155,28 +157,29 @@ def _gather_views(
 ) -> bool:
     box, scratch, room = geometry[0], 0, 0
     for i in range(len(sources)):
-        _fetch_next(sources, shapes, i)
         channels, height, width = shapes[i, 0], shapes[i, 1], shapes[i, 2]
-        source = Pixels(np.int64(sources[i]) + box[i, 0] * width + box[i, 1], channels, height * width, width, 1)
-        rows, down = _cut(geometry, i, np.int64(0), mode)
-        columns, across = _cut(geometry, i, np.int64(1), mode)
+        source = Pixels(signed(sources[i]) + box[i, 0] * width + box[i, 1], channels, height * width, width, 1)
+        rows, down = _cut(geometry, i, 0, mode)
+        columns, across = _cut(geometry, i, 1, mode)
         if rows.wanted == 0 or columns.wanted == 0:
             continue
         needed = own = window_bytes(columns.wanted)
-        if resizing is not None:
-            needed += scratch_bytes(channels, source.step, down, across, resizing[0], resizing[1])
+        if method is not None:
+            needed += scratch_bytes(channels, source.step, down, across, method)
         if needed > room:
             release(scratch)
             room = needed + needed // 2
             scratch = allocate(room)
             if not scratch:
                 return False
-        if resizing is not None:  # noqa: SIM102 (numba leaves out a branch on None only if it stands alone)
+        if method is not None:  # noqa: SIM102 (numba leaves out a branch on None only if it stands alone)
             if down.length != down.size or across.length != across.size:
-                part = resize(source, down, across, resizing[0], resizing[1], scratch + own)
+                part = resize(source, down, across, method, scratch + own)
                 corner = part.address - down.first * part.stride - across.first
                 source = Pixels(corner, channels, part.plane, part.stride, 1)
-        write_window(np.int64(targets[i]), source, rows, columns, mode, fill, mixed, how, stream, scratch)
+        following, pixels = min(i + 1, len(sources) - 1), rows.wanted * columns.wanted
+        out = _output(targets[i], pixels, stream, sources, shapes, following, box[following, 0], box[following, 2])
+        write_window(out, source, rows, columns, mode, fill, mixed, how, scratch)
     finish_streaming()
     release(scratch)
     return True

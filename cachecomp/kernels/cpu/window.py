@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cachecomp.kernels.cpu.convert import Formula, write_run
+from cachecomp.kernels.cpu.convert import BEAT, Formula, write_run
 from cachecomp.kernels.cpu.jit import helper, subroutine
-from cachecomp.kernels.cpu.moves import copy_bytes, fill_bytes, interleave
+from cachecomp.kernels.cpu.moves import copy_rows, fill_bytes, interleave
 from cachecomp.kernels.cpu.resample import Pixels
 from cachecomp.kernels.cpu.simd import LINE, typed
 
@@ -14,6 +14,17 @@ PAD_MODES = {"constant": 0, "edge": 1, "reflect": 2, "symmetric": 3}
 _CONSTANT, _EDGE, _REFLECT = PAD_MODES["constant"], PAD_MODES["edge"], PAD_MODES["reflect"]
 _BAND = 4096  # Pixels that are arranged at a time: with all channels, they stay in the nearest cache.
 MIXING_BYTES = 4 * _BAND
+
+
+class Output(NamedTuple):
+    """Where a sample goes, and what to prefetch meanwhile."""
+
+    address: int
+    pixels: int
+    stream: bool
+    ahead: int  # The first byte that the next sample needs,
+    ahead_plane: int  # the bytes from one of its channels to the next,
+    ahead_bytes: int  # and how many it needs of each.
 
 
 class Cut(NamedTuple):
@@ -60,69 +71,76 @@ def _band_rows(width: int) -> int:
 
 @helper
 def window_bytes(width: int) -> int:
-    return MIXING_BYTES + 4 * max(_BAND, width) + 8 * width
+    return MIXING_BYTES + 4 * max(_BAND, width)
 
 
 @subroutine
 def write_planes(
-    target: int,
-    source: Pixels,
-    done: int,
-    count: int,
-    total: int,
-    mixed: bool | None,
-    how: Formula,
-    stream: bool,
-    scratch: int,
+    out: Output, source: Pixels, done: int, count: int, mixed: bool | None, how: Formula, scratch: int
 ) -> None:
-    """Convert `count` pixels that follow each other in each plane, to follow the `done` of a sample's `total`."""
+    """Convert `count` pixels that follow each other in each plane, to follow the `done` that are written."""
     size, channels = how[3].itemsize, source.channels
+    pace = min(-(-out.ahead_bytes * BEAT // out.pixels), LINE)
     if mixed is None:
         for channel in range(channels):
-            written = target + (channel * total + done) * size
-            write_run(written, source.address + channel * source.plane, count, channel, mixed, how, stream)
+            written, read = out.address + (channel * out.pixels + done) * size, source.address + channel * source.plane
+            ahead = out.ahead + channel * out.ahead_plane + done * pace // BEAT
+            write_run(written, read, count, channel, mixed, how, out.stream, ahead, pace)
     else:
         for first in range(0, count, _BAND):
-            pixels = min(_BAND, count - first)
+            pixels, level = min(_BAND, count - first), (done + first) * channels
             interleave(scratch, source.address + first, source.plane, channels, pixels)
-            written = target + (done + first) * channels * size
-            write_run(written, scratch, pixels * channels, np.int64(0), channels, how, stream)
+            ahead = out.ahead + level // out.pixels * out.ahead_plane + level % out.pixels * pace // BEAT
+            write_run(out.address + level * size, scratch, pixels * channels, 0, channels, how, out.stream, ahead, pace)
+
+
+@helper
+def _inside(cut: Cut, start: int, count: int) -> tuple[int, int, int]:
+    """Of `count` window pixels from `start` on: how many are padding before, how many not, and the least of those."""
+    first = cut.first + (cut.wanted - start - count if cut.flip else start)
+    least = max(first, 0)
+    inside, before = max(min(first + count, cut.size) - least, 0), min(least - first, count)
+    return count - inside - before if cut.flip else before, inside, least
+
+
+@helper
+def _shown_at(cut: Cut, place: int, mode: int) -> int:
+    return _shown(cut.first + (cut.wanted - 1 - place if cut.flip else place), cut.size, mode)
 
 
 @subroutine
-def _arrange(
-    band: Pixels, source: Pixels, top: int, count: int, rows: Cut, columns: Cut, mode: int, fill: int, pads: int
-) -> None:
+def _arrange(band: Pixels, source: Pixels, top: int, count: int, rows: Cut, columns: Cut, mode: int, fill: int) -> None:
     """Write `count` rows of the window, from row `top` on, to `band`."""
     width = columns.wanted
-    left = max(columns.first, 0)
-    inside = max(min(columns.first + width, columns.size) - left, 0)
-    before = min(left - columns.first, width)
-    before = width - inside - before if columns.flip else before
-    shown = typed(pads, np.int64)
-    if mode != _CONSTANT:
-        for pad in range(width - inside):
-            x = pad if pad < before else pad + inside
-            shown[pad] = _shown(columns.first + (width - 1 - x if columns.flip else x), columns.size, mode)
-    elif inside < width or rows.first < 0 or rows.first + rows.wanted > rows.size:
-        for channel in range(source.channels):
-            fill_bytes(band.address + channel * band.plane, count * width, fill >> (8 * channel))
-    for row in range(count):
-        y = _shown(rows.first + (rows.wanted - 1 - top - row if rows.flip else top + row), rows.size, mode)
-        if y < 0:
+    above, tall, y = _inside(rows, top, count)
+    before, wide, x = _inside(columns, 0, width)
+    y, stride = (y + tall - 1, -source.stride) if rows.flip else (y, source.stride)
+    for channel in range(source.channels):
+        written, read = band.address + channel * band.plane, source.address + channel * source.plane
+        if mode == _CONSTANT and tall * wide < count * width:
+            fill_bytes(written, count * width, fill >> (8 * channel))
+        copy_rows(
+            written + above * width + before, width, read + y * source.stride + x, stride, tall, wide, columns.flip
+        )
+        if mode == _CONSTANT:
             continue
-        for channel in range(source.channels):
-            written = band.address + channel * band.plane + row * width
-            read = source.address + channel * source.plane + y * source.stride
-            copy_bytes(written + before, read + left, inside, columns.flip)
-            if mode != _CONSTANT:
-                for pad in range(width - inside):
-                    typed(written, np.uint8)[pad if pad < before else pad + inside] = typed(read, np.uint8)[shown[pad]]
+        for pad in range(width - wide):
+            place = pad if pad < before else pad + wide
+            column = read + y * source.stride + _shown_at(columns, place, mode)
+            for row in range(tall):
+                typed(written + place, np.uint8)[(above + row) * width] = typed(column, np.uint8)[row * stride]
+        for pad in range(count - tall):
+            row = pad if pad < above else pad + tall
+            line = read + _shown_at(rows, top + row, mode) * source.stride
+            copy_rows(written + row * width + before, 0, line + x, 0, 1, wide, columns.flip)
+            for corner in range(width - wide):
+                place = corner if corner < before else corner + wide
+                typed(written, np.uint8)[row * width + place] = typed(line, np.uint8)[_shown_at(columns, place, mode)]
 
 
 @helper
 def write_window(
-    target: int,
+    out: Output,
     source: Pixels,
     rows: Cut,
     columns: Cut,
@@ -130,19 +148,17 @@ def write_window(
     fill: int,
     mixed: bool | None,
     how: Formula,
-    stream: bool,
     scratch: int,
 ) -> None:
     """`fill` has a byte for each channel; `scratch` has `window_bytes`."""
-    width, total = columns.wanted, rows.wanted * columns.wanted
+    width = columns.wanted
     unpadded = 0 <= rows.first <= rows.size - rows.wanted and 0 <= columns.first <= columns.size - width
     if unpadded and width == source.stride and not (rows.flip or columns.flip):
-        start = source.address + rows.first * width + columns.first
-        whole = Pixels(start, source.channels, source.plane, width, 1)
-        write_planes(target, whole, np.int64(0), total, total, mixed, how, stream, scratch)
+        whole = Pixels(source.address + rows.first * width + columns.first, source.channels, source.plane, width, 1)
+        write_planes(out, whole, 0, out.pixels, mixed, how, scratch)
         return
     band, step = Pixels(scratch + MIXING_BYTES, source.channels, max(_BAND, width), width, 1), _band_rows(width)
     for top in range(0, rows.wanted, step):
         count = min(step, rows.wanted - top)
-        _arrange(band, source, top, count, rows, columns, mode, fill, band.address + 4 * band.plane)
-        write_planes(target, band, top * width, count * width, total, mixed, how, stream, scratch)
+        _arrange(band, source, top, count, rows, columns, mode, fill)
+        write_planes(out, band, top * width, count * width, mixed, how, scratch)
