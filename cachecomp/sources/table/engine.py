@@ -1,7 +1,8 @@
 """DuckDB, which turns a piece into columns. Nothing that a user wrote becomes part of its SQL."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from cachecomp.sources.table.pieces import Piece
 
 Columns = dict[int, NDArray[Any]]
 
-_EXACT_BELOW = 1e14  # From about here, a float64 may hide a fraction or a last digit.
+EXACT_BELOW = 1e14  # From about here, a float64 may hide a fraction or a last digit.
 _SETTINGS: dict[str, Any] = {
     "threads": 1,
     "autoinstall_known_extensions": False,
@@ -26,66 +27,79 @@ class Refused(Exception):
 
 
 class Engine:
-    """For one thread at a time."""
+    """Reads the `texts` and `numbers` columns of pieces, for one thread at a time."""
 
-    def __init__(self, width: int, decimal: str) -> None:
+    def __init__(self, width: int, decimal: str, texts: Sequence[int], numbers: Sequence[int]) -> None:
         import duckdb
 
-        self._width, self._decimal = width, decimal
+        self._width, self._decimal, self._texts, self._numbers = width, decimal, texts, numbers
+        self._plain = set(numbers) - set(texts) if decimal == "." else set()  # All numbers or empty, so far.
         self._failure = duckdb.Error
         self._connection = duckdb.connect(config=_SETTINGS)
         self._connection.execute("SET enable_progress_bar = false")
+        if self._connection.sql("FROM duckdb_optimizers() WHERE name = 'type_pushdown'").fetchall():
+            self._connection.execute("SET disabled_optimizers = 'type_pushdown'")  # It makes try_cast raise.
         self._scratch = tempfile.TemporaryFile()  # noqa: SIM115
 
     def close(self) -> None:
         self._connection.close()
         self._scratch.close()
 
-    def read(self, piece: Piece, texts: Sequence[int], numbers: Sequence[int]) -> tuple[Columns, Columns, Columns]:
+    def read(self, piece: Piece) -> tuple[Columns, Columns, Columns]:
         """The `texts`, `numbers` and `leftovers` of Cells."""
         self._scratch.seek(0)
         self._scratch.write(piece.data)
         self._scratch.truncate()
-        number = "c{0}"
-        if self._decimal == ",":
-            number = f"replace(replace({number}, '.', '!'), ',', '.')"
-        if b"_" in piece.data:  # DuckDB would read 2021_03 as a number.
-            number = f"replace({number}, '_', '!')"
-        number = f"try_cast({number} AS DOUBLE)"
+        underscores = b"_" in piece.data  # DuckDB would read 2021_03 as a number.
+        if self._plain and not underscores:
+            with suppress(Refused):  # Faster, but one word stops it.
+                return self._columns(piece, "c{0}", self._plain)
+        spelling = "c{0}" if self._decimal == "." else "replace(replace(c{0}, '.', '!'), ',', '.')"
+        texts, numbers, leftovers = self._columns(piece, f"replace({spelling}, '_', '!')" if underscores else spelling)
+        self._plain -= {column for column, cells in leftovers.items() if cells.any()}
+        return texts, numbers, leftovers
 
-        found = self._select(piece, [*map("c{}".format, texts), *map(number.format, numbers)])
-        as_text = {column: _filled(values, "") for column, values in zip(texts, found, strict=False)}
-        as_number = {
-            column: _filled(values, np.nan) for column, values in zip(numbers, found[len(texts) :], strict=True)
-        }
-        odd = [column for column, values in as_number.items() if not np.abs(values).max() < _EXACT_BELOW]
-        for column in odd:
-            as_number[column] = np.where(np.abs(as_number[column]) < _EXACT_BELOW, as_number[column], np.nan)
-        leftovers = {column: as_text[column] for column in odd if column in as_text}
-        if odd := [column for column in odd if column not in as_text]:
-            leftover = f"CASE WHEN abs({number}) < {_EXACT_BELOW} THEN NULL ELSE c{{0}} END"
-            found = self._select(piece, list(map(leftover.format, odd)))
-            leftovers |= {column: _filled(values, "") for column, values in zip(odd, found, strict=True)}
-        return as_text, as_number, leftovers
+    def _columns(self, piece: Piece, spelling: str, typed: Collection[int] = ()) -> tuple[Columns, Columns, Columns]:
+        number = f"try_cast({spelling} AS DOUBLE)"
+        found = self._select(piece, [*map("c{}".format, self._texts), *map(number.format, self._numbers)], typed)
+        texts = {column: _filled(values, "") for column, values in zip(self._texts, found, strict=False)}
+        numbers, leftovers, again = {}, {}, []
+        for column, values in zip(self._numbers, found[len(texts) :], strict=True):
+            numbers[column] = filled = _filled(values, np.nan)
+            if -EXACT_BELOW < filled.min() and filled.max() < EXACT_BELOW:
+                continue
+            exact = np.abs(filled) < EXACT_BELOW
+            numbers[column] = np.where(exact, filled, np.nan)
+            if column in texts:
+                leftovers[column] = texts[column]
+            elif column in typed and (exact | np.ma.getmaskarray(values)).all():
+                leftovers[column] = np.broadcast_to(np.array("", object), len(filled))
+            else:
+                again.append(column)
+        if again:
+            leftover = f"CASE WHEN abs({number}) < {EXACT_BELOW} THEN NULL ELSE c{{0}} END"
+            found = self._select(piece, list(map(leftover.format, again)), ())
+            leftovers |= {column: _filled(values, "") for column, values in zip(again, found, strict=True)}
+        return texts, numbers, leftovers
 
-    def _select(self, piece: Piece, expressions: list[str]) -> list[NDArray[Any]]:
+    def _select(self, piece: Piece, expressions: list[str], typed: Collection[int]) -> list[NDArray[Any]]:
         self._scratch.seek(0)
         quote = (piece.dialect.quote or "").replace("'", "''")
         selected = ", ".join(f"{expression} AS x{index}" for index, expression in enumerate(expressions or ["1"]))
-        columns = ", ".join(f"c{column}: 'VARCHAR'" for column in range(self._width))
-        line_end = r"\r\n" if piece.data.endswith(b"\r\n") else r"\n"
+        types = ", ".join(f"c{column}: '{'DOUBLE' if column in typed else 'VARCHAR'}'" for column in range(self._width))
+        line_end = "" if piece.data.endswith(b"\r\n") else r"new_line = '\n',"  # Told of CRLF, DuckDB loses rows.
         size = len(piece.data) + 64
         query = f"""
             SELECT {selected} FROM read_csv(
-                '/dev/fd/{self._scratch.fileno()}', columns = {{{columns}}}, auto_detect = false, header = false,
+                '/dev/fd/{self._scratch.fileno()}', columns = {{{types}}}, auto_detect = false, header = false,
                 delim = chr({ord(piece.dialect.delimiter)}), quote = '{quote}', escape = '{quote}', comment = '',
-                new_line = '{line_end}', strict_mode = true, parallel = false, compression = 'none',
+                {line_end} strict_mode = true, parallel = false, compression = 'none',
                 max_line_size = {size}, buffer_size = {size}
             )"""
         try:
-            found = list(self._connection.execute(query).fetchnumpy().values())
+            found = list(self._connection.sql(query).fetchnumpy().values())
         except self._failure as error:
-            raise Refused(str(error).splitlines()[0]) from error
+            raise Refused(str(error).partition("\n")[0]) from error
         if len(found[0]) != len(piece.lines):
             raise Refused(f"found {len(found[0])} rows of {len(piece.lines)}")
         return found[: len(expressions)]

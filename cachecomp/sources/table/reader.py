@@ -102,7 +102,7 @@ class Reader:
         def parse(piece: Piece) -> Cells:
             engine = engines.get()
             try:
-                columns = engine.read(piece, as_text, as_number)
+                columns = engine.read(piece)
             except Refused as cause:
                 raise explain(self.file, layout, piece, cause) from None
             finally:
@@ -113,7 +113,7 @@ class Reader:
         read = taken = 0
         with ExitStack() as stack:
             for _ in range(threads):
-                engines.put(stack.enter_context(closing(Engine(layout.width, decimal))))
+                engines.put(stack.enter_context(closing(Engine(layout.width, decimal, as_text, as_number))))
             pool = stack.enter_context(ThreadPoolExecutor(threads, "cachecomp-csv"))
             chunks = stack.enter_context(closing(self.file.chunks()))
             parsing = (

@@ -1,6 +1,5 @@
 """Which rows a split takes: `where` and `part`."""
 
-import math
 import struct
 from collections.abc import Callable
 from decimal import Decimal
@@ -12,8 +11,9 @@ from numpy.typing import NDArray
 from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.table.cells import Cells
 from cachecomp.sources.table.dialect import Layout
+from cachecomp.sources.table.engine import EXACT_BELOW
 from cachecomp.sources.table.spec import CsvOptions, Value
-from cachecomp.sources.table.spelling import MISSING, NUMERAL, fold, key
+from cachecomp.sources.table.spelling import MISSING, NUMERAL, any_number, fold, key
 
 _TRUTHS = {True: {"true", "yes", "on", "1"}, False: {"false", "no", "off", "0"}}  # YAML reads these words as bools.
 
@@ -94,10 +94,8 @@ def _bits(text: str) -> int | None:
     name = key(text).replace("\r\n", "\n").replace("\r", "\n")
     if name.lower() in MISSING:
         return None
-    if NUMERAL.fullmatch(name):
-        name = name.replace(",", ".")
-        if math.fabs(number := float(name)) < 1e14:
-            return int(struct.unpack("<Q", struct.pack("<d", number + 0.0))[0])
+    if (number := any_number(name)) is not None and abs(number) < EXACT_BELOW:
+        return int(struct.unpack("<Q", struct.pack("<d", number + 0.0))[0])
     return xxhash.xxh3_64_intdigest(name.encode())
 
 

@@ -68,6 +68,16 @@ def read_number(text: str, decimal: str, stated: bool) -> Decimal | None:
     raise ValueError("is not a number. Correct the cell, or leave it empty if it is missing.")
 
 
+def any_number(text: str) -> float | None:
+    """The value under whichever decimal mark fits, taking a lone mark for the decimal one."""
+    if NUMERAL.fullmatch(text):
+        return float(text.replace(",", "."))
+    for decimal in ".,":
+        if grouped := _grouped(decimal).fullmatch(text):
+            return float(text.replace(grouped[1], "").replace(",", "."))
+    return float(_WORDS[text.lower()]) if text.lower() in _WORDS else None
+
+
 def decimal_marks(cells: Iterable[str]) -> tuple[set[str], str | None]:
     """The decimal marks that these cells prove, and a cell that can be read both ways."""
     proven, doubtful = set(), None

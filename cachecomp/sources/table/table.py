@@ -47,7 +47,7 @@ class Table:
         """A digest of each thing that the result depends on."""
         identity = {
             "the CSV file": self._reader.digest,
-            "the list of fields": _digest(self._specs, self._borrowed_names),
+            "the list of fields": _digest(self._specs, self._pattern_names),
             "the split's options": _digest(_settings(self._reader.options)),
         }
         if self._learning and self._fit_reader is not self._reader:
@@ -130,17 +130,18 @@ class Table:
         return names
 
     @cached_property
-    def _borrowed_names(self) -> dict[str, list[str]]:
+    def _pattern_names(self) -> dict[str, list[str]]:
         """What patterns mean in the fit split, since this file may order its columns otherwise."""
-        reader = self._fit_reader
-        if reader is self._reader or not reader.options.csv:
-            return {}
-        specs = {name: spec for name, spec in self._specs.items() if spec.column is None and name in reader.fields}
-        return {name: reader.names(name) for name, spec in specs.items() if any(map(is_pattern, asked(spec)))}
+        shared = self._fit_reader.fields if self._fit_reader.options.csv else {}
+        return {
+            name: (self._fit_reader if name in shared else self._reader).names(name)
+            for name, spec in self._specs.items()
+            if spec.column is None and any(map(is_pattern, asked(spec)))
+        }
 
     @cached_property
     def _fields(self) -> dict[str, Field]:
-        names = {name: self._borrowed_names.get(name) or self._reader.names(name) for name in self._specs}
+        names = {name: self._pattern_names.get(name) or self._reader.names(name) for name in self._specs}
         return {
             name: self._bind(name, self._reader, names[name])
             for name, spec in self._specs.items()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.cells import Cells
+from cachecomp.sources.table.engine import EXACT_BELOW
 from cachecomp.sources.table.fields.field import Field, Fit, Fitted
 from cachecomp.sources.table.fields.statistics import Floats, Medians, Moments
 from cachecomp.sources.table.spec import Image, Number
@@ -110,7 +111,7 @@ class NumberField(Field):
             return int(self.constant)
         if not self.low <= number <= self.high or number != int(number):
             raise ValueError(self._unfit())
-        if abs(number) >= 1e14 and int(number.as_tuple().exponent) > 0:
+        if abs(number) >= EXACT_BELOW and int(number.as_tuple().exponent) > 0:
             raise ValueError("has lost its last digits, as long ids do in a spreadsheet. Export the column as text.")
         return int(number)
 
