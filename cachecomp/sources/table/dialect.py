@@ -117,6 +117,10 @@ def _find_header(file: TextFile, views: dict[str, list[Row]], wanted: Sequence[s
     below = [cells for after, cells in views[lone_delimiter] if lone_line < after]
     if lone_line < line and not all(map(is_pattern, wanted)) and below and len(below[0]) == 1 and len(wanted) == 1:
         delimiter, line, header = lone_delimiter, lone_line, lone  # One column, whose texts mention its name.
+    for above, cells in views[delimiter]:
+        # One name can be the value of a cell by chance, and the rows above it would be lost.
+        if len(wanted) == 1 and above < line and len(cells) == len(header.names) > 1 and all(cells):
+            raise Header(cells, file.place(above)).lacks(wanted[0], f" If line {line} is the header, delete this one.")
     _refuse_data(header, wanted, first=line == views[delimiter][0][0])
     return delimiter, line, header
 

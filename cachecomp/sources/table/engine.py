@@ -66,7 +66,7 @@ class Engine:
         numbers, leftovers, again = {}, {}, []
         for column, values in zip(self._numbers, found[len(texts) :], strict=True):
             numbers[column] = filled = _filled(values, np.nan)
-            if -EXACT_BELOW < filled.min() and filled.max() < EXACT_BELOW:
+            if np.abs(filled).max() < EXACT_BELOW:
                 continue
             exact = np.abs(filled) < EXACT_BELOW
             numbers[column] = np.where(exact, filled, np.nan)

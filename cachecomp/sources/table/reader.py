@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
-from queue import SimpleQueue
+from threading import get_ident
 
 import numpy as np
 import xxhash
@@ -97,23 +97,25 @@ class Reader:
         selection = Selection(self.options, layout)
         as_text, as_number = sorted({*texts, *selection.texts}), sorted({*numbers, *selection.numbers})
         threads = min(cores(), _MAX_THREADS)
-        engines: SimpleQueue[Engine] = SimpleQueue()
+        engines: dict[int, Engine] = {}  # By thread.
 
         def parse(piece: Piece) -> Cells:
-            engine = engines.get()
+            if get_ident() not in engines:
+                engines[get_ident()] = Engine(layout.width, decimal, as_text, as_number)
             try:
-                columns = engine.read(piece)
+                columns = engines[get_ident()].read(piece)
             except Refused as cause:
                 raise explain(self.file, layout, piece, cause) from None
-            finally:
-                engines.put(engine)
             stated = self.options.decimal is not None
             return Cells(self.file, layout.header.names, piece, np.arange(len(piece.lines)), *columns, decimal, stated)
 
+        def close_engines() -> None:
+            for engine in engines.values():
+                engine.close()
+
         read = taken = 0
         with ExitStack() as stack:
-            for _ in range(threads):
-                engines.put(stack.enter_context(closing(Engine(layout.width, decimal, as_text, as_number))))
+            stack.callback(close_engines)
             pool = stack.enter_context(ThreadPoolExecutor(threads, "cachecomp-csv"))
             chunks = stack.enter_context(closing(self.file.chunks()))
             parsing = (

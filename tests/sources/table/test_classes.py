@@ -21,6 +21,11 @@ def test_integer_labels_keep_their_values(tables):
     assert read(tables, [-1, 2**60 + 1], LABEL) == ([-1, 2**60 + 1], {"classes": None, "values": [-1, 2**60 + 1]})
 
 
+@pytest.mark.parametrize("cells", [["1.000000000000000000e+01", "2.000000000000000000e+00"], ["10,0", "2,0"]])
+def test_integer_labels_saved_as_floats_keep_their_values(tables, cells):
+    assert read(tables, cells, LABEL)[0] == [10, 2]
+
+
 def test_an_integer_label_that_the_fit_split_lacks_keeps_its_value(tables):
     tables.write(content([0, 1]), "train.csv")
     assert read(tables, [7], LABEL, fit_on=TRAIN)[0] == [7]

@@ -136,6 +136,7 @@ def test_quotes_that_a_program_wrote_between_tabs_are_removed(tables, text, text
         ("1,2,3\n", {"names": ["a", "b"]}, "line 1: the row has 3 cells, but `names` lists 2"),
         ("a,b,a\n1,2,3\n", {}, "line 1: columns 1 and 3 are both called 'a'"),
         ("aa,b\n1,2\n", {}, "line 1: there is no column 'a'. Did you mean 'aa'"),
+        ("grade,n\nb,1\na,2\nc,3\n", {}, "line 1: there is no column 'a'"),
         ("1,2\n3,4\n", {}, "give `names`"),
         ("a,b\n1,2\n1,\xe9\n".encode("cp1252"), {}, "line 3: byte 0xe9 is not UTF-8.*`encoding`"),
         ("a,b\n1,2\n".encode("utf-16"), {}, "not UTF-8.*utf-16"),

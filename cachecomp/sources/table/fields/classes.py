@@ -1,7 +1,9 @@
 """Labels, multilabels and categories: cells that name one of a vocabulary."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
 from itertools import chain
 
 import numpy as np
@@ -10,16 +12,27 @@ from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.table.cells import Cells
 from cachecomp.sources.table.fields.field import Field, Fit, Fitted
 from cachecomp.sources.table.spec import Category, Label, Multilabel
-from cachecomp.sources.table.spelling import INTEGER, MISSING, fold, key, quoted
+from cachecomp.sources.table.spelling import INTEGER, MISSING, NUMERAL, fold, key, quoted
 from cachecomp.store.block import Block
 
 _MAX_LISTED_LABEL = 1 << 16
+_WHOLE_IN_DISGUISE = re.compile(r"-?[0-9]+,00?|-?[0-9]\.[0-9]+[eE]\+[0-9]{1,2}")
 _NO_LABEL = "is a missing label. Fill it in; if the split has no labels, list the field under `omit`."
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
     ordered = sorted(names)
-    return sorted(ordered, key=int) if all(map(INTEGER.fullmatch, ordered)) else ordered
+    if all(map(NUMERAL.fullmatch, ordered)):
+        ordered.sort(key=lambda name: Decimal(name.replace(",", ".")))
+    return ordered
+
+
+def _label(text: object) -> str:
+    """Also takes 3,0 and numpy's 3.000e+00 for 3."""
+    name = key(text)
+    if _WHOLE_IN_DISGUISE.fullmatch(name) and (number := Decimal(name.replace(",", "."))) == int(number):
+        return str(int(number))
+    return name
 
 
 class _Census:
@@ -69,7 +82,7 @@ class _Classes(Field):
         self._codes: dict[str, int] = {}
 
     def given(self) -> Fitted:
-        return {} if self._listed is None else {"classes": list(map(key, self._listed))}
+        return {} if self._listed is None else {"classes": list(map(_label, self._listed))}
 
     def code(self, name: str, fitted: Fitted) -> int:
         self._codes = self._codes or {known: code for code, known in enumerate(fitted["classes"])}
@@ -84,7 +97,7 @@ class _Classes(Field):
 
 class LabelField(_Classes):
     def fit(self) -> Fit:
-        return _Census(self, lambda text: [key(text)], self._conclude)
+        return _Census(self, lambda text: [_label(text)], self._conclude)
 
     def _conclude(self, census: _Census) -> Fitted:
         if "" in census.counts:
@@ -109,7 +122,7 @@ class LabelField(_Classes):
 
     def blocks(self, cells: Cells, fitted: Fitted) -> dict[str, Block]:
         def label(text: str) -> int:
-            if not (name := key(text)):
+            if not (name := _label(text)):
                 raise ValueError(_NO_LABEL)
             if "values" not in fitted:
                 return self.code(name, fitted)
@@ -126,7 +139,7 @@ class MultilabelField(_Classes):
         self._separator = None if spec.separator == " " else spec.separator.strip(" ") or spec.separator
 
     def tags(self, text: str) -> list[str]:
-        return [tag for tag in map(key, text.split(self._separator)) if tag]
+        return [tag for tag in map(_label, text.split(self._separator)) if tag]
 
     def fit(self) -> Fit:
         return _Census(self, self.tags, self._conclude)
