@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("tests.support")
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -17,3 +18,32 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("CACHECOMP_TEST_DATA does not name a folder")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """An image folder of 40 small JPEGs of unequal sizes. Not to be changed."""
+    from tests.support import make_folder
+
+    return make_folder(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def photo_cache(photos, tmp_path_factory):
+    """The decoded `photos`, ready for any pipeline through `with_transform`."""
+    from torchvision.datasets import ImageFolder
+
+    import cachecomp
+
+    return cachecomp.build(ImageFolder(photos), tmp_path_factory.mktemp("photo_cache"))
+
+
+@pytest.fixture(scope="session")
+def numbers(tmp_path_factory):
+    """A dataset of (index, two floats) and its cache."""
+    import torch
+
+    import cachecomp
+
+    dataset = torch.utils.data.TensorDataset(torch.arange(53), torch.arange(106.0).view(53, 2))
+    return dataset, cachecomp.build(dataset, tmp_path_factory.mktemp("numbers"))

@@ -10,11 +10,13 @@ from cachecomp.kernels.ops import Ints
 
 def as_indices(given: Any) -> Ints:
     array = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
-    if array.dtype.kind in "Ou" and array.size and all(isinstance(each, int) for each in array.ravel()[:1].tolist()):
-        if not -(2**63) <= array.min() <= array.max() < 2**63:
-            raise IndexError(f"index {max(array.min(), array.max(), key=abs)} is out of range")
-    elif array.dtype.kind != "i" and array.size:
-        raise TypeError(f"indices must be integers, not {array.dtype} such as {array.ravel()[:1].tolist()[0]!r}")
+    if array.dtype.kind != "i" and array.size:  # numpy makes floats of integers that no one type holds.
+        exact = array.ravel().tolist() if hasattr(given, "dtype") else list(given)
+        for index in exact:
+            if isinstance(index, bool) or not isinstance(index, int | np.integer):
+                raise TypeError(f"indices must be integers, not {index!r}")
+            if abs(int(index)) >= 2**63:
+                raise IndexError(f"index {index} is out of range")
     if array.ndim != 1:
         raise TypeError(f"indices must be a flat sequence, not of shape {array.shape}")
     return np.require(array, np.int64, ["C", "W"])

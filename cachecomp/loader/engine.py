@@ -53,6 +53,10 @@ class Engine:
 
     def start(self, loader: "DataLoader", maker: Maker, tasks: Iterator[Task], seed: int, pin: bool) -> Iterator[Any]:
         """The epoch's batches. With workers, work on them begins at once."""
+        if loader.timeout and not loader.num_workers:  # torch raises these as the epoch begins, and of this type.
+            raise AssertionError("timeout needs num_workers > 0")
+        if loader.num_workers and not loader.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0")
         if loader.num_workers == 0:
             return itertools.chain.from_iterable(map(maker.make, tasks))
         # Pixels that a kernel has finished would only be slowed by a trip between processes.
@@ -77,7 +81,7 @@ class Engine:
         for task in tasks:
             columns = maker.gather(task)
             started = time.perf_counter()
-            batches = maker.finish(task, columns)
+            batches = list(maker.finish(task, columns))
             self._slow_python = time.perf_counter() - started > _WORTH_A_PROCESS * len(batches)
             return batches
         return []
@@ -91,7 +95,7 @@ class Engine:
 
 
 def _ahead(loader: "DataLoader") -> int:
-    return max(1, (loader.prefetch_factor or 0) * loader.num_workers)
+    return (loader.prefetch_factor or 0) * loader.num_workers
 
 
 def _on_threads(loader: "DataLoader", maker: Maker, tasks: Iterator[Task]) -> Iterator[Any]:

@@ -1,8 +1,9 @@
 """From a run of indices to its batches, in two parts: the gather for any thread, and the user's code."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ class Maker:
         except Exception as error:
             return Failure(error)
 
-    def finish(self, task: Task, columns: Columns | Failure) -> list[Any]:
+    def finish(self, task: Task, columns: Columns | Failure) -> Iterable[Any]:
         """Only for the calling thread or a worker process: the user's code may draw from the global generators."""
         run = task.run
         if not isinstance(columns, Failure) and self.batched and not self.runs_user_code:
@@ -89,11 +90,11 @@ class Maker:
                 columns = Failure(error)
         if isinstance(columns, Failure):  # Find out which batches are at fault.
             tasks = [Task(each, task.seed) for each in run.each()]
-            return [columns] if len(tasks) == 1 else [batch for each in tasks for batch in self.make(each)]
+            return [columns] if len(tasks) == 1 else itertools.chain.from_iterable(map(self.make, tasks))
         with rng.kept() if self.runs_user_code else contextlib.nullcontext():
             return [self._batch(each, task.seed, columns, each.place - run.place) for each in run.each()]
 
-    def make(self, task: Task) -> list[Any]:
+    def make(self, task: Task) -> Iterable[Any]:
         return self.finish(task, self.gather(task))
 
     def _batch(self, run: Run, seed: int, columns: Columns, start: int) -> Any:

@@ -1,6 +1,7 @@
 """Python that the GIL would hold back runs in torch's own worker processes."""
 
 import multiprocessing
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,8 +81,10 @@ class Processes:
 def _outcomes(batches: Iterator[Any]) -> Iterator[Any]:
     while True:
         try:
-            yield next(batches)
+            batch = next(batches)
         except StopIteration:
             return
         except Exception as error:
-            yield Failure(error)
+            traceback.clear_frames(error.__traceback__)  # torch's frames hold the error in a cycle, and the workers.
+            batch = Failure(error)
+        yield batch

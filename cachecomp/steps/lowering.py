@@ -15,7 +15,7 @@ from cachecomp.steps.forms import Form, Treatment, form_of
 from cachecomp.steps.sketch import Patch, Shape, Sketch, columns
 from cachecomp.steps.state import NoForm, State
 from cachecomp.steps.step import Step
-from cachecomp.store.leaf import Leaf
+from cachecomp.store.leaf import Leaf, is_planar_image
 
 MOST_CHANNELS = 4  # That the kernels take.
 
@@ -45,7 +45,7 @@ class Lowering:
         """`dtype` replaces that of a floating result, if every step is taken."""
         self._stored_size = size and (int(size[0]), int(size[1]))
         self._stored_channels = channels = int(channels)
-        plain = leaf.kind in ("pil", "pixels", "tensor", "Image") and leaf.dtype == "uint8" and leaf.mode is None
+        plain = is_planar_image(leaf, (channels, None, None))
         for exact in (False, True):
             self.forms, state = _take(
                 steps if plain and channels <= MOST_CHANNELS else [],

@@ -4,6 +4,7 @@ from typing import Any, get_args
 
 from cachecomp.kernels.ops import Bools, Floats, PadMode
 from cachecomp.steps.forms.base import Form, Sometimes, below, sides
+from cachecomp.steps.sizes import centred
 from cachecomp.steps.sketch import Each, Pair, Sketch
 from cachecomp.steps.state import State, require
 
@@ -90,12 +91,7 @@ class CenterCrop(Form):
         down, across = _shortfall(sketch.size, self.size)
         self.border.add(sketch, (down // 2, across // 2), ((down + 1) // 2, (across + 1) // 2))
         height, width = sketch.size
-        sketch.crop((_half(height - self.size[0]), _half(width - self.size[1])), self.size)
-
-
-def _half(slack: Each) -> Each:
-    """Rounded to even, as Python rounds."""
-    return (slack + (slack // 2) % 2) // 2
+        sketch.crop((centred(height - self.size[0]), centred(width - self.size[1])), self.size)
 
 
 class RandomCrop(Form):

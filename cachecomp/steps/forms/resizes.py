@@ -2,11 +2,10 @@
 
 from typing import Any, get_args
 
-import numpy as np
-
 from cachecomp.kernels.ops import Filter, Floats
 from cachecomp.steps.forms.base import Form, sides
 from cachecomp.steps.forms.boxes import BOX_DRAWS, Boxes
+from cachecomp.steps.sizes import resized
 from cachecomp.steps.sketch import Each, Pair, Sketch
 from cachecomp.steps.state import State, require
 
@@ -44,15 +43,7 @@ class Resize(Form):
         state.size = size if size and all(size) else None  # An empty result is refused when it is lowered.
 
     def _target(self, size: Pair) -> Pair:
-        height, width = size
-        short, long = np.minimum(height, width), np.maximum(height, width)
-        if self.shortest:
-            short, long = self.shortest, self.shortest * long // short
-        if self.longest:
-            shrink = long > self.longest if self.shortest else True
-            short, long = np.where(shrink, self.longest * short // long, short), np.where(shrink, self.longest, long)
-        target = np.where(width <= height, long, short), np.where(width <= height, short, long)
-        return target if target[0].ndim else (int(target[0]), int(target[1]))
+        return resized(size, self.shortest, self.longest)
 
     def lower(self, sketch: Sketch) -> None:
         size = self.fixed or self._target(sketch.size)

@@ -1,0 +1,74 @@
+"""What many tests share: small image folders, and comparing samples and batches exactly."""
+
+import subprocess
+import sys
+import textwrap
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import transforms as T
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+EVAL = T.Compose([T.Resize(20), T.CenterCrop(16), T.ToTensor(), T.Normalize(MEAN, STD)])
+TRAIN = T.Compose([T.RandomResizedCrop(16), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)])
+
+
+def save_image(path, seed, size=None):
+    random = np.random.default_rng(seed)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(random.integers(0, 256, (*(size or random.integers(24, 48, 2)), 3), np.uint8)).save(path)
+
+
+def make_folder(root, count=40, classes=("cat", "dog", "eel"), size=None, suffix=".jpg", seed=0):
+    for number in range(count):
+        save_image(root / classes[number % len(classes)] / f"{number:05}{suffix}", seed + number, size)
+    return root
+
+
+def assert_same(ours, theirs):
+    """In structure, types, dtypes, shapes and bits."""
+    if isinstance(theirs, Image.Image):
+        assert (ours.mode, ours.size, ours.tobytes()) == (theirs.mode, theirs.size, theirs.tobytes())
+        assert ours.getpalette() == theirs.getpalette()
+        return
+    assert type(ours).__name__ == type(theirs).__name__
+    if isinstance(theirs, torch.Tensor):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+        assert vars(ours) == vars(theirs)
+    elif isinstance(theirs, np.ndarray | np.generic):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    elif isinstance(theirs, Mapping):
+        assert list(ours) == list(theirs)
+        assert_same(list(ours.values()), list(theirs.values()))
+    elif isinstance(theirs, list | tuple):
+        assert len(ours) == len(theirs)
+        for one, other in zip(ours, theirs, strict=True):
+            assert_same(one, other)
+    else:
+        assert ours == theirs
+
+
+def samples(dataset):
+    return [dataset[index] for index in range(len(dataset))]
+
+
+def assert_serves(cache, dataset, batch_size=7):
+    """One by one and in batches, the cache gives what the dataset gives."""
+    import cachecomp
+
+    assert_same(samples(cache), samples(dataset))
+    if batch_size:
+        theirs = list(torch.utils.data.DataLoader(dataset, batch_size))
+        assert_same(list(cachecomp.DataLoader(cache, batch_size)), theirs)
+
+
+def python(code, *args):
+    return [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+
+
+def run_python(code, *args, **options):
+    done = subprocess.run(python(code, *args), capture_output=True, text=True, timeout=240, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
