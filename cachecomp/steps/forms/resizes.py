@@ -2,6 +2,8 @@
 
 from typing import Any, get_args
 
+import numpy as np
+
 from cachecomp.kernels.ops import Filter, Floats
 from cachecomp.steps.forms.base import Form, sides
 from cachecomp.steps.forms.boxes import BOX_DRAWS, Boxes
