@@ -8,12 +8,14 @@ from numba.core import cgutils
 
 from cachecomp.kernels.cpu import simd
 from cachecomp.kernels.cpu.jit import helper, subroutine
-from cachecomp.kernels.cpu.simd import I16, I32, LANES, constant, instructions, load, offset, store, typed, vector
+from cachecomp.kernels.cpu.simd import I16, I32, I64, LANES, constant, instructions, load, offset, store, typed, vector
 from cachecomp.kernels.cpu.taps import BICUBIC, PRECISION, Taps
 
 _SHORTS, _INTS = vector(I16, LANES // 2), vector(I32, LANES // 4)
 # How sums are taken: as Pillow does, or in 16 bits, which is half the work and at most a level off in each pass.
 EXACT, _UNSIGNED, _SIGNED = range(3)
+_ROWS_AHEAD = 16  # The rows of a box are too short for the CPU to foresee them.
+_prefetch = instructions(simd.prefetch)
 _MOST_ROUGH_TAPS = 24  # Each adds a little error.
 
 
@@ -51,7 +53,9 @@ def _sum_exactly(builder: Any, target: Any, *run: Any) -> None:
 def _short_sums(builder: Any, run: Any, start: int, signed: bool) -> list[Any]:
     """For the even bytes and the odd: the sum of the high halves of (level << 8) * weight."""
     wide, extend = vector(I32, _SHORTS.count), builder.sext if signed else builder.zext
-    sums = [cgutils.alloca_once_value(builder, constant(_SHORTS, start)) for _ in range(2)]
+    dropped = builder.trunc(builder.lshr(run[-1], I64(1)), I16)  # Each product loses half a bit, on average.
+    first = simd.splat(builder, builder.add(dropped, I16(start)), _SHORTS.count)
+    sums = [cgutils.alloca_once_value(builder, first) for _ in range(2)]
     for levels, weight in _taps(builder, run, _SHORTS):
         if signed:
             levels = builder.xor(levels, constant(_SHORTS, 0x8080))  # Less 128.
@@ -64,8 +68,8 @@ def _short_sums(builder: Any, run: Any, start: int, signed: bool) -> list[Any]:
 
 @instructions
 def _sum_unsigned(builder: Any, target: Any, *run: Any) -> None:
-    """8 bits after the point. Each sum starts at a half, to round, and one more for what the products drop."""
-    even, odd = _short_sums(builder, run, 128 + 1, signed=False)
+    """8 bits after the point. Each sum starts at a half, to round."""
+    even, odd = _short_sums(builder, run, 128, signed=False)
     even, odd = builder.lshr(even, constant(_SHORTS, 8)), builder.and_(odd, constant(_SHORTS, 0xFF00))
     store(builder, target, builder.or_(even, odd))
 
@@ -73,7 +77,7 @@ def _sum_unsigned(builder: Any, target: Any, *run: Any) -> None:
 @instructions
 def _sum_signed(builder: Any, target: Any, *run: Any) -> None:
     """6 bits after the point, leaving room for the overshoot of negative weights."""
-    sums = _short_sums(builder, run, (128 << 6) + 32 + 2, signed=True)
+    sums = _short_sums(builder, run, (128 << 6) + 32, signed=True)
     _clamp_and_store(builder, target, *(builder.ashr(total, constant(_SHORTS, 6)) for total in sums))
 
 
@@ -99,6 +103,9 @@ def _blend_rows(rows: tuple[int, int, int, int, int], taps: Taps, count: int, su
         written, read, weights = target + row * target_stride, source + starts[row] * stride, taps.weights + 4 * row
         x = 0
         while True:
+            _prefetch(read + x + _ROWS_AHEAD * stride)
+            if count > 2:  # Shrinking: the source advances by more than a row.
+                _prefetch(read + x + (_ROWS_AHEAD + 1) * stride)
             if sums == _UNSIGNED:
                 _sum_unsigned(written + x, read + x, stride, weights, step, count)
             elif sums == _SIGNED:

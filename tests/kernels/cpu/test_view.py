@@ -135,6 +135,15 @@ def test_inexact_resizing_keeps_flat_colours():
     check(images, view_of([((0, 0, 90, 333), (120, 31), (0, 0, 120, 31), (False, False))] * 5))
 
 
+@pytest.mark.parametrize("filter", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("side", [64, 224, 390])
+def test_inexact_resizing_keeps_the_brightness(filter, side):
+    view = view_of([((0, 0, 300, 300), (side, side), (0, 0, side, side), (False, False))], filter=filter)
+    image, result = noise((1, 300, 300), 1), np.zeros((1, side, side), np.uint8)
+    gather(rows_of([image]), view, rows_of([result]))
+    assert abs(result.mean() - reference(image, view, 0).mean()) < 0.05
+
+
 def test_a_window_wider_than_a_band():
     check([noise((2, 3, 5000))], view_of([((0, 0, 3, 5000), (3, 5000), (-1, -7, 5, 5100), (True, True))]))
 
@@ -163,7 +172,7 @@ def test_a_table_that_no_formula_gives_is_looked_up():
     check([noise((3, 64, 64), 1)], None, conversion)
 
 
-@pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="needs fused multiply-add")
+@pytest.mark.skipif(not convert._has_half_floats(), reason="needs a CPU with half floats and fused multiply-add")
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_imagenets_normalisation_is_computed(dtype):
     assert convert.formula(conversion_of(dtype), True)[0] != convert._LOOK_UP
