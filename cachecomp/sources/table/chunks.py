@@ -17,6 +17,7 @@ from cachecomp.errors import CacheError
 
 CHUNK_BYTES = 4 << 20
 MAX_ROW_BYTES = 16 << 20
+_HEAD_BYTES = 1 << 20
 _UNPACK: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
@@ -55,9 +56,13 @@ class TextFile:
         reason = getattr(cause, "strerror", None) or cause
         return CacheError(f"Cannot read {self.path}: {reason}. Check the file, and the split's `csv`.")
 
-    def chunks(self, size: int | None = None) -> Generator[Chunk, None, None]:
+    def chunks(self, width: int = 1) -> Generator[Chunk, None, None]:
+        """They grow with the `width` of a row, as each has a cost for every column."""
+        return self._cut(CHUNK_BYTES * (1 + width // 3000))
+
+    def _cut(self, size: int) -> Generator[Chunk, None, None]:
         line, rest = 1, b""
-        for block, stored in self._blocks(size or CHUNK_BYTES):
+        for block, stored in self._blocks(size):
             if block:
                 # A final CR may be half of a CRLF.
                 end = max(block.rfind(b"\n"), block.rfind(b"\r", max(0, block.rfind(b"\n")), -1)) + 1
@@ -72,6 +77,15 @@ class TextFile:
                 count = _count_lines(data)
                 yield Chunk(data, line, count, stored)
                 line += count
+
+    def head(self) -> Chunk:
+        """The first lines."""
+        head = Chunk(b"", 1, 0)
+        for chunk in self._cut(_HEAD_BYTES):
+            head = Chunk(head.data + chunk.data, 1, head.count + chunk.count, chunk.stored)
+            if head.count > 3 and len(head.data) > _HEAD_BYTES // 2:
+                break
+        return head
 
     def _blocks(self, size: int) -> Generator[tuple[bytes, int], None, None]:
         """UTF-8 bytes with the position on disk, and an empty block at the end."""

@@ -61,7 +61,8 @@ class Engine:
 
     def _columns(self, piece: Piece, spelling: str, typed: Collection[int] = ()) -> tuple[Columns, Columns, Columns]:
         number = f"try_cast({spelling} AS DOUBLE)"
-        found = self._select(piece, [*map("c{}".format, self._texts), *map(number.format, self._numbers)], typed)
+        casts = [f"c{column}" if column in typed else number.format(column) for column in self._numbers]
+        found = self._select(piece, [*map("c{}".format, self._texts), *casts], typed)
         texts = {column: _filled(values, "") for column, values in zip(self._texts, found, strict=False)}
         numbers, leftovers, again = {}, {}, []
         for column, values in zip(self._numbers, found[len(texts) :], strict=True):
@@ -97,7 +98,7 @@ class Engine:
                 max_line_size = {size}, buffer_size = {size}
             )"""
         try:
-            found = list(self._connection.sql(query).fetchnumpy().values())
+            found = list(self._connection.execute(query).fetchnumpy().values())
         except self._failure as error:
             raise Refused(str(error).partition("\n")[0]) from error
         if len(found[0]) != len(piece.lines):

@@ -1,11 +1,10 @@
 """A file as pieces of whole, regular rows, each row with its line.
 
 DuckDB is fast, but it counts rows rather than lines, and passes over some faults. So it gets a chunk as it is
-only if every line is one full row. Any other chunk is first read strictly, and written again, by the csv module.
+only if every line is one full row. Any other chunk is first read strictly by the csv module, and written again.
 """
 
 import csv
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -43,25 +42,30 @@ def _is_regular(chunk: Chunk, layout: Layout) -> bool:
     ends = np.flatnonzero(codes == ord("\n"))
     if len(ends) != chunk.count or (b"\r" in data and not (codes[ends - 1] == ord("\r")).all()):
         return False
-    delimiters = codes == ord(dialect.delimiter)
-    filled = np.arange(256) > ord(" ")
-    filled[[ord(dialect.delimiter), ord(dialect.quote or " "), 0xC2, 0xE1, 0xE2, 0xE3]] = False  # Or Unicode spaces.
-    starts = np.append(0, ends[:-1] + 1)
-    if not filled[codes[starts]].all() and not np.logical_or.reduceat(filled[codes], starts).all():
-        return False
+    is_delimiter = codes == ord(dialect.delimiter)
+    delimiters = np.count_nonzero(is_delimiter)
     if dialect.quote and dialect.quote.encode() in data:
-        is_quote = codes == ord(dialect.quote)
-        inside = np.logical_xor.accumulate(is_quote)
-        quotes = np.flatnonzero(is_quote)
-        neighbours = codes[np.append(quotes[0::2] - 1, quotes[1::2] + 1)]
-        if (
-            inside[ends].any()
-            or not np.isin(neighbours, list(f"{dialect.delimiter}{dialect.quote}\r\n".encode())).all()
-        ):
+        # Quotes must pair up within a line, each pair wrapping a cell or touching the next pair.
+        quotes = np.flatnonzero(codes == ord(dialect.quote))
+        if (np.searchsorted(quotes, ends) % 2).any():
             return False
-        delimiters &= ~inside
+        outside = codes[np.append(quotes[0::2] - 1, quotes[1::2] + 1)]
+        if not np.isin(outside, list(f"{dialect.delimiter}{dialect.quote}\r\n".encode())).all():
+            return False
+        before = np.searchsorted(np.flatnonzero(is_delimiter), quotes)
+        delimiters -= (before[1::2] - before[0::2]).sum()
     # DuckDB refuses a short row, so the total rules out a long one.
-    return bool(np.count_nonzero(delimiters) == chunk.count * (layout.width - 1))
+    return bool(delimiters == chunk.count * (layout.width - 1)) and not _may_be_blank(codes, ends, dialect)
+
+
+def _may_be_blank(codes: NDArray[np.uint8], ends: NDArray[np.intp], dialect: Dialect) -> bool:
+    """Whether some line has no byte that surely belongs to a cell."""
+    quote = ord(dialect.quote or " ")
+    sure = np.arange(256) > ord(" ")
+    sure[[ord(dialect.delimiter), quote, *range(0x80, 0xC3), 0xE1, 0xE2, 0xE3]] = False  # Unicode has more spaces.
+    starts = np.append(0, ends[:-1] + 1)
+    firsts = codes[starts + (codes[starts] == quote)]
+    return not sure[firsts].all() and not np.logical_or.reduceat(sure[codes], starts).all()
 
 
 def explain(file: TextFile, layout: Layout, piece: Piece, cause: object) -> CacheError:
@@ -93,12 +97,11 @@ class _Tidier:
 
         reader = self.layout.dialect.reader(lines(), strict=True)
         while start <= last:
-            text, starts, stop = io.StringIO(), [], last
-            write = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow
+            rows, starts, stop = [], [], last
             try:
                 for cells in reader:
                     if row := self._row(cells, start):
-                        write(row)
+                        rows.append(_written(row))
                         starts.append(start)
                     start = first.first_line + reader.line_num
                     if start > stop:
@@ -106,7 +109,7 @@ class _Tidier:
             except csv.Error as error:
                 raise self.file.error(start, _quote_problem(error)) from None
             if starts:
-                yield Piece(text.getvalue().encode(), np.array(starts), Dialect(",", '"'))
+                yield Piece(b"".join(rows), np.array(starts), Dialect(",", '"'))
 
     def _row(self, cells: list[str], line: int) -> list[str] | None:
         width, named = self.layout.width, len(self.layout.header.names)
@@ -132,6 +135,13 @@ class _Tidier:
                 "`delimiter` and `quote`.",
             )
         return cells
+
+
+def _written(cells: list[str]) -> bytes:
+    """With every cell in quotes. csv.writer does the same, but looks at each letter twice."""
+    if '"' in "".join(cells):
+        cells = [cell.replace('"', '""') for cell in cells]
+    return ('"' + '","'.join(cells) + '"\n').encode()
 
 
 def _quote_problem(error: csv.Error) -> str:

@@ -25,7 +25,6 @@ from cachecomp.sources.table.selection import Selection
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Label, Multilabel, Number
 from cachecomp.sources.table.spelling import decimal_marks
 
-_HEAD_BYTES = 1 << 20
 _MAX_THREADS = 4  # The calling thread cannot keep up with more.
 
 
@@ -50,15 +49,8 @@ class Reader:
 
     @cached_property
     def head(self) -> Chunk:
-        """The file's first lines."""
         self._check_unchanged()
-        head = Chunk(b"", 1, 0)
-        with closing(self.file.chunks(_HEAD_BYTES)) as chunks:
-            for chunk in chunks:
-                head = Chunk(head.data + chunk.data, 1, head.count + chunk.count, chunk.stored)
-                if head.count > 3 and len(head.data) > _HEAD_BYTES // 2:
-                    break
-        return head
+        return self.file.head()
 
     @cached_property
     def layout(self) -> Layout:
@@ -117,7 +109,7 @@ class Reader:
         with ExitStack() as stack:
             stack.callback(close_engines)
             pool = stack.enter_context(ThreadPoolExecutor(threads, "cachecomp-csv"))
-            chunks = stack.enter_context(closing(self.file.chunks()))
+            chunks = stack.enter_context(closing(self.file.chunks(layout.width)))
             parsing = (
                 pool.submit(parse, piece) for piece in pieces(self.file, layout, self.options.blank_rows, chunks)
             )

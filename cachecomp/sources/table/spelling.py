@@ -70,12 +70,16 @@ def read_number(text: str, decimal: str, stated: bool) -> Decimal | None:
 
 def any_number(text: str) -> float | None:
     """The value under whichever decimal mark fits, taking a lone mark for the decimal one."""
+    if text.lower() in _WORDS:
+        return float(_WORDS[text.lower()])
+    if text[:1] not in "0123456789+-.,":
+        return None
     if NUMERAL.fullmatch(text):
         return float(text.replace(",", "."))
     for decimal in ".,":
         if grouped := _grouped(decimal).fullmatch(text):
             return float(text.replace(grouped[1], "").replace(",", "."))
-    return float(_WORDS[text.lower()]) if text.lower() in _WORDS else None
+    return None
 
 
 def decimal_marks(cells: Iterable[str]) -> tuple[set[str], str | None]:
