@@ -5,7 +5,6 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,8 @@ from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
 from cachecomp.store.generation import Generation
 from cachecomp.store.leaf import decoder
+from cachecomp.store.location import Location, location
+from cachecomp.store.pull import open_generation
 from cachecomp.store.structure import Group, builder, field_names, member_node
 
 
@@ -124,8 +125,9 @@ class Cache(Dataset[Any]):
         vars(self).pop("_reader", None)
 
     @property
-    def path(self) -> Path:
-        return self._generation.root
+    def path(self) -> Location:
+        """The cache's folder, or its URL."""
+        return self._generation.location
 
     @functools.cached_property
     def classes(self) -> list[Any] | None:
@@ -170,13 +172,13 @@ class Cache(Dataset[Any]):
 
 
 def _reopen(path: str, generation: str, pipelines: Sequence[Pipeline]) -> Cache:
-    return Cache(Generation(Path(path), generation), pipelines)
+    return Cache(open_generation(location(path), generation), pipelines)
 
 
 def open(path: str | os.PathLike[str], *, transform: Any = None) -> Cache:
-    """Open one split as it was built, without looking at its sources.
+    """Open one split as it was built, without looking at its sources. `path` may be an fsspec URL.
 
     `transform` gives the whole pipeline again. That is needed where it had live steps of your own.
     """
-    cache = Cache(Generation(Path(path).expanduser()))
+    cache = Cache(open_generation(location(path)))
     return cache if transform is None else cache.with_transform(transform)

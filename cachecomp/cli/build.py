@@ -1,5 +1,7 @@
 """`cachecomp build`."""
 
+import contextlib
+
 import click
 
 
@@ -7,9 +9,12 @@ import click
 @click.argument("recipe", type=click.Path())
 @click.option("--workers", "-j", type=click.IntRange(1), help="How many cores to use. Default: all that are allowed.")
 @click.option("--force", is_flag=True, help="Allow a rebuild that loses more than half of the samples.")
-def build(recipe: str, workers: int | None, force: bool) -> None:
+@click.option("--scheduler", metavar="ADDRESS", help="Run the shards on the Dask cluster with this scheduler.")
+def build(recipe: str, workers: int | None, force: bool, scheduler: str | None) -> None:
     """Build each split of RECIPE, redoing only what is stale."""
     from cachecomp.compiler.api import build_recipe
     from cachecomp.compiler.plan import Options
+    from cachecomp.compiler.workers import dask_executor
 
-    build_recipe(recipe, Options(workers=workers, force=force), click.echo)
+    with dask_executor(scheduler) if scheduler else contextlib.nullcontext() as executor:
+        build_recipe(recipe, Options(workers=workers, executor=executor, force=force), click.echo)

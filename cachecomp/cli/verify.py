@@ -12,16 +12,17 @@ def verify(cache: str) -> None:
     """Check every shard of CACHE, one split or a folder of them, against its checksum."""
     from pathlib import Path
 
-    from cachecomp.store import integrity
-    from cachecomp.store.generation import splits_in
+    from cachecomp.store import pull
+    from cachecomp.store.generation import GENERATIONS, splits_in
+    from cachecomp.store.location import location
 
-    bad = 0
-    for root in splits_in(Path(cache)):
-        generation, damaged = integrity.verify(root)
+    where, bad = location(cache), 0
+    for split in splits_in(where) if isinstance(where, Path) else [where]:
+        manifest, damaged = pull.verify(split)
         for shard in damaged:
-            click.echo(f"damaged: {generation.folder / shard.path}")
+            click.echo(f"damaged: {split}/{GENERATIONS}/{manifest.generation}/{shard.path}")
         if not damaged:
-            click.echo(f"{root}: {counted(len(generation.manifest.shards), 'shard')}, all intact")
+            click.echo(f"{split}: {counted(len(manifest.shards), 'shard')}, all intact")
         bad += len(damaged)
     if bad:
         raise CacheError(f"{counted(bad, 'shard')} damaged. Build the cache again: only what is damaged is redone.")

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from cachecomp.cache import Cache
 from cachecomp.compiler.build import Say, build_source, check
-from cachecomp.compiler.plan import OnError, Options, Plan
+from cachecomp.compiler.plan import OnError, Options, Plan, working_output
 from cachecomp.compiler.recipe import Recipe
 from cachecomp.compiler.report import plan_lines
 from cachecomp.errors import CacheError
@@ -18,8 +18,9 @@ from cachecomp.sources.dataset import from_dataset
 from cachecomp.sources.source import Source
 from cachecomp.sources.splitting import CannotSplit
 from cachecomp.steps import rng
-from cachecomp.store.manifest import Format
-from cachecomp.store.output import Output, is_cache, refuse_foreign
+from cachecomp.store.location import Location, location
+from cachecomp.store.manifest import Compression, Format
+from cachecomp.store.output import is_cache, refuse_foreign
 
 AnyPath = str | os.PathLike[str]
 
@@ -43,6 +44,7 @@ def build(
     workers: int | None = None,
     executor: Executor | None = None,
     force: bool = False,
+    compression: Compression | None = None,
 ) -> Cache: ...
 
 
@@ -58,6 +60,7 @@ def build(
     workers: int | None = None,
     executor: Executor | None = None,
     force: bool = False,
+    compression: Compression | None = None,
 ) -> Cache | dict[str, Cache]:
     """Compile a dataset into `output`, or each split of a recipe file. Only what is stale is built.
 
@@ -66,9 +69,10 @@ def build(
     - `on_error`: "skip" leaves out and records samples whose content cannot be loaded.
     - `version`: vouches for a dataset with its own `__getitem__`, which is otherwise rebuilt each time.
     - `workers`, `executor`: how many cores to use, or a `concurrent.futures.Executor` to run the shards on.
+    - `compression`: "zstd", with format "zarr". Like a cache at a URL, it is read from a plain local copy.
     - `force`: allow a rebuild that loses more than half of the samples.
     """
-    options = Options(transform, format, max_short_side, on_error, version, workers, executor, force)
+    options = Options(transform, format, max_short_side, on_error, version, workers, executor, force, compression)
     if isinstance(dataset, str | os.PathLike):
         if output is not None or options != Options(workers=workers, executor=executor, force=force):
             raise CacheError(
@@ -80,9 +84,7 @@ def build(
         raise CacheError("build(dataset, output) needs the folder to write the cache to.")
     with rng.kept():
         source = from_dataset(dataset, version)
-        return _build(
-            source, lambda: from_dataset(dataset, version, False), Path(output).expanduser(), options, _to_stderr
-        )
+        return _build(source, lambda: from_dataset(dataset, version, False), location(output), options, _to_stderr)
 
 
 def build_recipe(path: AnyPath, base: Options, say: Say) -> dict[str, Cache]:
@@ -91,14 +93,15 @@ def build_recipe(path: AnyPath, base: Options, say: Say) -> dict[str, Cache]:
         caches = {}
         for name, source in sources.items():
             unsplit = functools.partial(recipe.source, name, split_transforms=False)
-            caches[name] = _build(source, unsplit, recipe.output / name, recipe.options(name, base), say)
+            caches[name] = _build(source, unsplit, recipe.location(name), recipe.options(name, base), say)
         return caches
 
 
 def plan_recipe(path: AnyPath, say: Say) -> None:
     recipe, sources = _read(path)
     for name, source in sources.items():
-        plan = Plan(source, Output(recipe.output / name), recipe.options(name, Options()))
+        where, options = recipe.location(name), recipe.options(name, Options())
+        plan = Plan(source, where, working_output(where, options), options)
         say("\n".join(plan_lines(plan)))
         if not plan.is_current:
             check(plan)
@@ -107,14 +110,15 @@ def plan_recipe(path: AnyPath, say: Say) -> None:
 def _read(path: AnyPath) -> tuple[Recipe, dict[str, Source]]:
     """All splits are looked at first, so that a fault in the last is not found after hours of building."""
     recipe = Recipe(path)
-    if not any(is_cache(recipe.output / name) for name in recipe.splits):
-        refuse_foreign(recipe.output, ours=lambda entry: is_cache(entry) or entry.name in recipe.splits)
-    for name in recipe.splits:
-        refuse_foreign(recipe.output / name)
+    if isinstance(output := recipe.output, Path):
+        if not any(is_cache(output / name) for name in recipe.splits):
+            refuse_foreign(output, ours=lambda entry: is_cache(entry) or entry.name in recipe.splits)
+        for name in recipe.splits:
+            refuse_foreign(output / name)
     return recipe, {name: recipe.source(name) for name in recipe.splits}
 
 
-def _build(source: Source, unsplit: Callable[[], Source], root: Path, options: Options, say: Say) -> Cache:
+def _build(source: Source, unsplit: Callable[[], Source], root: Location, options: Options, say: Say) -> Cache:
     try:
         return build_source(source, root, options, say)
     except CannotSplit as error:  # The samples that were checked beforehand did not show it.

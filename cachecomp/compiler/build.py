@@ -10,7 +10,7 @@ import numpy as np
 
 from cachecomp.cache import Cache
 from cachecomp.compiler.columns import Written, write_columns
-from cachecomp.compiler.plan import LIVE_STEPS, Options, Plan
+from cachecomp.compiler.plan import LIVE_STEPS, Options, Plan, working_output
 from cachecomp.compiler.publish import assemble
 from cachecomp.compiler.report import plan_lines, result_lines
 from cachecomp.compiler.rounds import make_pieces, progress_bar
@@ -21,7 +21,10 @@ from cachecomp.sources.source import UNVOUCHED, Source
 from cachecomp.steps.restore import restore
 from cachecomp.store import integrity
 from cachecomp.store.generation import Generation
+from cachecomp.store.location import Location
 from cachecomp.store.output import Output
+from cachecomp.store.push import Destination
+from cachecomp.store.remote import Remote
 from cachecomp.store.structure import field_names
 from cachecomp.text import counted, duration, size_text
 
@@ -29,37 +32,47 @@ Say = Callable[[str], None]
 _SMALLER = "free some space, choose another output, or store less with max_short_side or an earlier Resize"
 
 
-def build_source(source: Source, root: Path, options: Options, say: Say) -> Cache:
+def build_source(source: Source, where: Location, options: Options, say: Say) -> Cache:
     started = time.perf_counter()
     try:
-        output = Output(root)
+        output = working_output(where, options)
+        is_copy = options.compression or not isinstance(where, Path)
+        destination = Destination(Remote(where), options.compression) if is_copy else None
         seen = _current_name(output)
-        with output.lock(lambda: say(f"{output.root}: waiting for another build")):
-            plan = Plan(source, output, options)
+        with output.lock(lambda: say(f"{where}: waiting for another build")):
             # Every rank of a job may call this at once. What one has just built needs no vouching for the others.
-            just_built = plan.changes == [UNVOUCHED] and not plan.damaged and _current_name(output) != seen
-            if plan.previous and (plan.is_current or just_built):
-                generation, outcome = plan.previous, "up to date"
+            just_built = _current_name(output) != seen
+            if destination:
+                destination.bring(output)
+            plan = Plan(source, where, output, options)
+            if plan.previous and (plan.is_current or (just_built and plan.changes == [UNVOUCHED] and not plan.damaged)):
+                generation = plan.previous
             else:
                 generation = _rebuild(plan, say)
-                outcome = f"built in {duration(time.perf_counter() - started)}"
             if output.writable:
-                for work in plan.work.values():
-                    if work.inventory:
-                        work.inventory.save()
-                integrity.note_intact(generation)
-                output.tidy(keep=generation.manifest.generation)
+                _keep_house(plan, generation)
+            if destination:
+                destination.publish(generation)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise CacheError(
-                f"The disk is full at {root} ({error.strerror}). Any previous cache is intact and the finished shards "
+                f"The disk is full at {where} ({error.strerror}). Any previous cache is intact and the finished shards "
                 f"are kept: {_SMALLER}, then build again."
             ) from error
-        raise CacheError(f"Cannot build {root}: {error}.") from error
+        raise CacheError(f"Cannot build {where}: {error}.") from error
     manifest = generation.manifest
+    outcome = "up to date" if generation is plan.previous else f"built in {duration(time.perf_counter() - started)}"
     size = size_text(sum(shard.size for shard in manifest.shards))
-    say("\n".join([f"{output.root}: {outcome}, {counted(manifest.rows, 'sample')}, {size}", *result_lines(manifest)]))
+    say("\n".join([f"{where}: {outcome}, {counted(manifest.rows, 'sample')}, {size}", *result_lines(manifest)]))
     return Cache(generation, plan.pipelines)
+
+
+def _keep_house(plan: Plan, generation: Generation) -> None:
+    for work in plan.work.values():
+        if work.inventory:
+            work.inventory.save()
+    integrity.note_intact(generation)
+    plan.output.tidy(keep=generation.manifest.generation)
 
 
 def _current_name(output: Output) -> str | None:
@@ -98,7 +111,7 @@ def _columns(plan: Plan) -> dict[str, Written]:
     keep = np.isin(np.arange(len(next(iter(plan.work.values())).keys)), plan.wanted) if plan.work else None
     if plan.work:
         return write_columns(plan, keep, lambda rows: None)
-    with progress_bar(plan.output.root.name, plan.estimate[0]) as bar:
+    with progress_bar(plan.label, plan.estimate[0]) as bar:
         return write_columns(plan, keep, bar.update)
 
 
@@ -142,6 +155,6 @@ def check(plan: Plan) -> None:
 def _refuse_loss(plan: Plan, rows: int) -> None:
     if plan.previous and not plan.options.force and rows < plan.previous.manifest.rows / 2:
         raise CacheError(
-            f"Rebuilding {plan.output.root} would leave {rows:,} of its {plan.previous.manifest.rows:,} samples. "
+            f"Rebuilding {plan.where} would leave {rows:,} of its {plan.previous.manifest.rows:,} samples. "
             "Is all of the source mounted? If this is meant, use --force (force=True in Python)."
         )

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -20,7 +21,8 @@ from cachecomp.steps.cut import cut
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.recognise import flatten
 from cachecomp.store import integrity
-from cachecomp.store.manifest import Format
+from cachecomp.store.location import Location, copy_of
+from cachecomp.store.manifest import Compression, Format
 from cachecomp.store.output import Output
 from cachecomp.store.structure import Group, member_node
 
@@ -39,15 +41,25 @@ class Options:
     workers: int | None = None
     executor: Executor | None = None
     force: bool = False
+    compression: Compression | None = None
     try_live_steps: bool = False  # A recipe's steps have never run before; a dataset's have.
 
     def __post_init__(self) -> None:
         for name, choices in (("format", get_args(Format)), ("on_error", get_args(OnError))):
             if getattr(self, name) not in choices:
                 raise CacheError(f"Unknown {name} {getattr(self, name)!r}. {suggest(getattr(self, name), choices)}")
+        if self.compression and (self.compression, self.format) != ("zstd", "zarr"):
+            raise CacheError(
+                f"The only compression is zstd, with format zarr; not {self.compression} with {self.format}."
+            )
         for name, least in (("max_short_side", 1), ("workers", 0)):
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= least):
                 raise CacheError(f"{name} must be a whole number from {least}, not {value!r}.")
+
+
+def working_output(where: Location, options: Options) -> Output:
+    """A remote or compressed cache is built in its local copy."""
+    return Output(where if isinstance(where, Path) and not options.compression else copy_of(where))
 
 
 def cut_pipelines(source: Source, options: Options) -> list[Pipeline]:
@@ -81,8 +93,8 @@ def cut_pipelines(source: Source, options: Options) -> list[Pipeline]:
 class Plan:
     """Making one reads the source's listing and the previous build. It writes nothing."""
 
-    def __init__(self, source: Source, output: Output, options: Options) -> None:
-        self.source, self.output, self.options = source, output, options
+    def __init__(self, source: Source, where: Location, output: Output, options: Options) -> None:
+        self.source, self.where, self.output, self.options = source, where, output, options
         self.pipelines = cut_pipelines(source, options)
         self.previous = previous = output.current()
         self.damaged = {s.path for s in integrity.damaged(previous, integrity.touched(previous))} if previous else set()
@@ -107,6 +119,10 @@ class Plan:
                 work.faults = {}
             work.identify()
 
+    @property
+    def label(self) -> str:
+        return Path(self.where).name
+
     def pipelines_of(self, name: str) -> list[Pipeline]:
         """Those that apply to a row set or a column, with their members counted from there."""
         if self.source.sample == name:
@@ -129,7 +145,7 @@ class Plan:
         identity = self.source.identity | {
             "the cached steps": self._cached_steps(self.pipelines),
             LIVE_STEPS: digest([each.record() for each in self.pipelines]),
-            "the format": self.options.format,
+            "the format": f"{self.options.format} {self.options.compression or ''}".strip(),
             "the version": digest(self.options.version),
             _SKIPPING: self._skipping,
         }

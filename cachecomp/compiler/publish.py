@@ -17,6 +17,7 @@ from cachecomp.store.leaf import Leaf
 from cachecomp.store.manifest import FORMAT_VERSION, Field, Made, Manifest, Skipped
 from cachecomp.store.shards import Part
 from cachecomp.store.structure import Node, field_names, member_node, substitute
+from cachecomp.store.zarr import write_metadata
 
 _LABEL_KEYS = (1, "label", "labels", "target", "y")
 
@@ -49,10 +50,13 @@ def assemble(plan: Plan, pieces: dict[str, list[Piece]], columns: dict[str, Writ
         extras=extras,
         pipelines=[pipeline.record() for pipeline in plan.pipelines],
         identity=plan.identity,
+        replaces=plan.previous.manifest.generation if plan.previous else None,
         made=made,
         skipped=_skipped(plan),
         **facts,
     )
+    if manifest.format == "zarr":
+        write_metadata(manifest, assembly.folder, assembly.folder)
     return assembly, manifest
 
 

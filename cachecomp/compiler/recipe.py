@@ -19,7 +19,8 @@ from cachecomp.sources.source import Source
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec
 from cachecomp.sources.tabular import from_table
 from cachecomp.steps.restore import torchvision_classes
-from cachecomp.store.manifest import Format
+from cachecomp.store.location import Location, location, within
+from cachecomp.store.manifest import Compression, Format
 
 _COMMON = {"transforms", "max_short_side", "on_error", "version"}
 _KEYS = {
@@ -49,6 +50,7 @@ class _Top(msgspec.Struct, frozen=True, kw_only=True):
     output: Annotated[str, msgspec.Meta(min_length=1)]
     splits: Annotated[dict[str, Any], msgspec.Meta(min_length=1)]
     format: Format = "npy"
+    compression: Compression | None = None
     fields: dict[str, Any] = {}
     sample: tuple[str, ...] | None = None
     fit_on: str | None = None
@@ -59,17 +61,22 @@ class Recipe:
         self._document = document = Document(Path(path).expanduser())
         self._top = top = document.convert(document.data, _Top, ())
         self.folder = document.path.absolute().parent
-        self.output = self._path(top.output)
+        self.output = location(top.output, self.folder.resolve())
         self.fields = {name: self._field(name, data) for name, data in top.fields.items()}
         self.splits = {name: self._split(name, data) for name, data in top.splits.items()}
         self._steps = {
             name: pipeline(document, ("splits", name, "transforms"), split.transforms or [])
             for name, split in self.splits.items()
         }
+        if top.compression and top.format != "zarr":
+            raise document.error(("compression",), "only Zarr is compressed: add `format: zarr`")
         if top.fit_on is not None and top.fit_on not in self.splits:
             raise document.error(("fit_on",), f"there is no split {top.fit_on!r}. {suggest(top.fit_on, self.splits)}")
         if (top.fields or top.sample) and not any(split.csv for split in self.splits.values()):
             raise document.error(("fields" if top.fields else "sample",), "this goes with a `csv` split")
+
+    def location(self, name: str) -> Location:
+        return within(self.output, name)
 
     def _path(self, text: str) -> Path:
         return Path(os.path.normpath(self.folder.resolve() / os.path.expanduser(text)))
@@ -122,6 +129,7 @@ class Recipe:
             base,
             transform=torchvision_classes("v2")["Compose"](steps) if steps else None,
             format=self._top.format,
+            compression=self._top.compression,
             max_short_side=split.max_short_side,
             on_error=split.on_error,
             version=split.version,

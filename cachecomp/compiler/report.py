@@ -20,7 +20,7 @@ Stored = tuple[Leaf, tuple[int | None, ...]]
 
 def plan_lines(plan: Plan) -> Iterator[str]:
     rows = plan.estimate[0]
-    yield f"{plan.output.root}: {'an unknown number of samples' if rows is None else counted(rows, 'sample')}"
+    yield f"{plan.where}: {'an unknown number of samples' if rows is None else counted(rows, 'sample')}"
     yield from (f"  {note}" for note in plan.source.notes)
     size, stored = plan.size(), _stored(plan)
     for pipeline in plan.pipelines:

@@ -22,7 +22,7 @@ def progress_bar(label: str, total: int | None) -> "tqdm[Never]":
 
 
 def make_pieces(plan: Plan, say: Callable[[str], None]) -> dict[str, list[Piece]]:
-    schedules, label = plan.schedules, plan.output.root.name
+    schedules, label = plan.schedules, plan.label
     while True:
         for name, schedule in schedules.items():
             _run(plan, plan.work[name], schedule, label, say)

@@ -39,7 +39,7 @@ def published(generation: Generation | None, name: str, method: str, damaged: Co
     manifest, node = generation.manifest, generation.manifest.made[name].node
     fields = {each: manifest.fields[each] for each in field_names(node)}
     keys_field = manifest.extras[keys_name(name)]
-    indices = [shard for field in fields.values() for shard in field.all_shards[len(field.shards) :]]
+    indices = [shard for field in fields.values() if field.index for shard in field.index.shards]
     if any(shard.path in damaged for shard in keys_field.shards + indices):
         return []
     try:

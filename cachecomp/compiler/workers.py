@@ -13,7 +13,7 @@ from concurrent import futures
 from pathlib import Path
 
 from cachecomp.compiler.task import Job, Piece, Task, UnpicklableJob, run_task
-from cachecomp.errors import CacheError
+from cachecomp.errors import CacheError, import_extra
 from cachecomp.machine import cores
 
 # Seconds of work from which it pays to start workers that import only numpy and a decoder, or torch as well.
@@ -99,6 +99,22 @@ def _processes(count: int) -> Iterator[futures.Executor]:
         yield pool
     finally:
         pool.shutdown(kill_workers=True)
+
+
+@contextlib.contextmanager
+def dask_executor(address: str) -> Iterator[futures.Executor]:
+    distributed = import_extra("distributed", "dask", "--scheduler")
+    try:
+        client = distributed.Client(address, timeout=15, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise CacheError(
+            f"No Dask scheduler answers at {address} ({error}). Start one, or check the address."
+        ) from None
+    with client:
+        try:
+            yield client.get_executor(pure=False)
+        except (distributed.KilledWorker, futures.CancelledError) as error:
+            raise CacheError(f"The cluster gave up on a shard: {error!r}. Build again to resume.") from None
 
 
 def _follow_parent(parent: int) -> None:

@@ -1,4 +1,4 @@
-"""Linking finished shards into the folder of a new generation, as npy files or as a Zarr group."""
+"""Linking finished shards into the folder of a new generation."""
 
 import errno
 import os
@@ -13,6 +13,7 @@ from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
 from cachecomp.store.manifest import Field, Format, Shard
 from cachecomp.store.shards import Part, ShardWriter
+from cachecomp.store.zarr import chunk_path
 
 
 class Assembly:
@@ -21,30 +22,19 @@ class Assembly:
         self.folder, self._format, self._sound = folder, format, sound
         self._names = {"zarr", "manifest"}
         folder.mkdir()
-        if format == "zarr":
-            self._zarr_group("")
 
     def add(self, name: str, leaf: Leaf, parts: Sequence[Part]) -> Field:
         folder = self._folder_name(name)
         shape = tuple(
             sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(p.shape for p in parts), strict=True)
         )
-        rows, shard_rows = sum(part.rows for part in parts), parts[0].rows
         index = None if all(shape) else self.add(f"{folder}_index", Leaf("array", "int64"), self._index(folder, parts))
         if self._format == "npy":
             paths = [f"{folder}/{number:05}.npy" for number in range(len(parts))]
-        elif index is None:
-            self._zarr_array(folder, leaf, (rows, *shape), (shard_rows, *shape))
-            paths = [f"{folder}/c.{number}{'.0' * len(shape)}" for number in range(len(parts))]
-        else:  # Rows would straddle the equal chunks of one flat array, so each shard is an array of its own.
-            self._zarr_group(folder)
-            itemsize = np.dtype(leaf.stored).itemsize
-            for number, part in enumerate(parts):
-                chunk = os.path.getsize(part.path) // itemsize
-                self._zarr_array(f"{folder}/{number:05}", leaf, (part.size // itemsize,), (chunk,))
-            paths = [f"{folder}/{number:05}/c.0" for number in range(len(parts))]
+        else:
+            paths = [chunk_path(folder, number, None if index else len(shape)) for number in range(len(parts))]
         shards = [self._link(part, path) for part, path in zip(parts, paths, strict=True)]
-        return Field(leaf=leaf, shape=shape, shard_rows=shard_rows, shards=shards, index=index)
+        return Field(leaf=leaf, shape=shape, shard_rows=parts[0].rows, shards=shards, index=index)
 
     def _index(self, folder: str, parts: Sequence[Part]) -> list[Part]:
         written = []
@@ -68,32 +58,17 @@ class Assembly:
         target = self.folder / path
         target.parent.mkdir(parents=True, exist_ok=True)
         source = self._sound.get((path, part.checksum))
-        if source is None or not _same_frame(source, part):
-            source = part.path
-        try:
-            os.link(source, target)
-        except OSError as error:
-            if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK):
-                raise
-            shutil.copyfile(source, target)  # This file system has no hard links.
+        link(source if source and _same_frame(source, part) else part.path, target)
         return Shard(path=path, size=part.size, checksum=part.checksum)
 
-    def _zarr_group(self, name: str) -> None:
-        import zarr
 
-        zarr.create_group(self.folder / name)
-
-    def _zarr_array(self, name: str, leaf: Leaf, shape: tuple[int | None, ...], chunks: tuple[int | None, ...]) -> None:
-        import zarr
-
-        zarr.create_array(
-            self.folder / name,
-            shape=tuple(each or 0 for each in shape),
-            chunks=tuple(each or 0 for each in chunks),
-            dtype=leaf.stored,
-            compressors=None,
-            chunk_key_encoding={"name": "default", "separator": "."},
-        )
+def link(source: str | Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK):
+            raise
+        shutil.copyfile(source, target)  # This file system has no hard links.
 
 
 def _same_frame(path: str, part: Part) -> bool:

@@ -48,6 +48,7 @@ class Generation:
     def __init__(self, root: Path, name: str | None = None) -> None:
         """The current generation of the cache at `root`, or the named one. No shard is looked at yet."""
         self.root = root = root.resolve()
+        self.location: Path | str = root  # Where users know it; this may be the local copy of that.
         manifest = read_manifest(root)
         while not self._hold(name or manifest.generation):
             if name:

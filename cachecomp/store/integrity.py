@@ -72,11 +72,3 @@ def note_intact(generation: Generation, but: Iterable[Shard] = ()) -> None:
     intact = [_signature(generation.folder, shard) for shard in generation.manifest.shards if shard.path not in bad]
     with contextlib.suppress(OSError):  # The note only saves time, and the cache may be read-only.
         (generation.root / _CHECKED).write_text("\n".join(intact))
-
-
-def verify(root: Path) -> tuple[Generation, list[Shard]]:
-    """Read every shard, and leave word of the damaged ones for the next build."""
-    generation = Generation(root)
-    if found := damaged(generation, generation.manifest.shards):
-        note_intact(generation, but=found)
-    return generation, found

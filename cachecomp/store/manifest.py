@@ -14,6 +14,7 @@ from cachecomp.store.structure import Key, Node, field_names
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 Format = Literal["npy", "zarr"]
+Compression = Literal["zstd"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**48)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**48)]
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
@@ -44,10 +45,6 @@ class Field(Record, frozen=True, kw_only=True):
     def row_size(self) -> int:
         """Bytes in a row, where they are all equal."""
         return self.itemsize * math.prod(each or 0 for each in self.shape)
-
-    @property
-    def all_shards(self) -> list[Shard]:
-        return self.shards + (self.index.shards if self.index else [])
 
 
 class PipelineRecord(Record, frozen=True, kw_only=True):
@@ -87,6 +84,8 @@ class Manifest(Record, frozen=True, kw_only=True):
     extras: dict[str, Field]  # Columns that are no part of the sample: paths, source_indices, keys.
     pipelines: list[PipelineRecord]
     identity: dict[str, str]
+    compression: Compression | None = None
+    replaces: Annotated[str, msgspec.Meta(pattern=rf"^{_NAME}$")] | None = None  # The generation before it.
     made: dict[str, Made] = {}
     classes: list[Any] | None = None
     class_to_idx: list[tuple[Any, int]] | None = None
@@ -95,8 +94,14 @@ class Manifest(Record, frozen=True, kw_only=True):
     skipped: list[Skipped] = []
 
     @property
+    def arrays(self) -> list[Field]:
+        """Each field, and each one's index."""
+        fields = (*self.fields.values(), *self.extras.values())
+        return [each for field in fields for each in (field, field.index) if each]
+
+    @property
     def shards(self) -> list[Shard]:
-        return [shard for field in (*self.fields.values(), *self.extras.values()) for shard in field.all_shards]
+        return [shard for array in self.arrays for shard in array.shards]
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"

@@ -13,6 +13,7 @@ from cachecomp.errors import CacheError
 from cachecomp.store.generation import GENERATIONS, Generation, read_manifest, try_lock
 from cachecomp.store.integrity import WORK
 from cachecomp.store.manifest import MANIFEST, Manifest, NewerFormat
+from cachecomp.store.zarr import metadata_paths
 
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", ".gitkeep"}
@@ -30,10 +31,14 @@ def refuse_foreign(folder: Path, ours: Callable[[Path], bool] = lambda entry: Fa
     foreign = [entry.name for entry in entries if entry.name not in _LITTER and not ours(entry)]
     # Asked last, since another build may claim the folder at any moment.
     if foreign and not is_cache(folder):
-        shown = ", ".join(foreign[:3]) + (", ..." if len(foreign) > 3 else "")
-        raise CacheError(
-            f"The output {folder} holds files that cachecomp did not write ({shown}). Choose a new or empty folder."
-        )
+        raise foreign_files(folder, foreign)
+
+
+def foreign_files(where: Path | str, names: list[str]) -> CacheError:
+    shown = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+    return CacheError(
+        f"The output {where} holds files that cachecomp did not write ({shown}). Choose a new or empty one."
+    )
 
 
 class Output:
@@ -45,9 +50,10 @@ class Output:
         self.writable = False
 
     def current(self) -> Generation | None:
-        """None if there is none, or if it is beyond repair."""
+        """None if there is none that a build could take rows from."""
         try:
-            return Generation(self.root)
+            generation = Generation(self.root)
+            return None if generation.manifest.compression else generation
         except CacheError as error:
             if isinstance(error, NewerFormat) or ((self.root / MANIFEST).exists() and not self.work.is_dir()):
                 raise
@@ -91,7 +97,10 @@ class Output:
         for path in (pointer, *folder.rglob("*"), folder):
             flush(path)
         (self.root / GENERATIONS).mkdir(exist_ok=True)
-        folder.rename(self.root / GENERATIONS / manifest.generation)
+        target = self.root / GENERATIONS / manifest.generation
+        if target.exists():  # A local copy that was fetched again. Its readers keep the files that they have mapped.
+            target.rename(self.scratch())
+        folder.rename(target)
         flush(self.root / GENERATIONS)
         pointer.replace(self.root / MANIFEST)
         flush(self.root)
@@ -115,7 +124,7 @@ def _remove_unread(folder: Path) -> None:
         folders = {folder / each for shard in manifest.shards for each in Path(shard.path).parents}
         if any(each.is_symlink() for each in folders):
             return
-        for file in files + [each / "zarr.json" for each in folders if manifest.format == "zarr"]:
+        for file in files + [folder / path for path in metadata_paths(manifest)]:
             file.unlink(missing_ok=True)
         if sys.platform == "win32":
             lease.close()
