@@ -4,6 +4,7 @@ DuckDB is fast, but it counts rows rather than lines, and passes over some fault
 only if every line is one full row. Any other chunk is first read strictly by the csv module, and written again.
 """
 
+import codecs
 import csv
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ def pieces(file: TextFile, layout: Layout, blank_rows: str | None, chunks: Itera
 def _is_regular(chunk: Chunk, layout: Layout) -> bool:
     dialect, data = layout.dialect, chunk.data
     if dialect.spaced or dialect.escape or not 1 < layout.width <= len(layout.header.names):
+        return False
+    if data.startswith(codecs.BOM_UTF8):  # DuckDB would drop it from the first text.
         return False
     codes = np.frombuffer(data, np.uint8)
     ends = np.flatnonzero(codes == ord("\n"))

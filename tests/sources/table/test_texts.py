@@ -35,6 +35,10 @@ def test_text_is_verbatim(tables):
     assert tables.column(content, {"type": "text", "column": "a"}) == texts
 
 
+def test_a_byte_order_mark_inside_the_file_is_text(tables):
+    assert tables.column("a,b\n\ufeffx,1\n", {"type": "text", "column": "a"}) == ["\ufeffx"]
+
+
 def test_tokens_are_cut_and_padded_to_max_length(tables):
     write_tokenizer(tables)
     rows = tables.rows(FIELD)
