@@ -5,8 +5,12 @@ from typing import Any
 
 import click
 
+from cachecomp.cli.bench import bench
 from cachecomp.cli.build import build
+from cachecomp.cli.init import init
+from cachecomp.cli.inspect import inspect
 from cachecomp.cli.plan import plan
+from cachecomp.cli.preview import preview
 from cachecomp.cli.verify import verify
 from cachecomp.errors import CacheError
 
@@ -21,7 +25,11 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[build, plan, verify], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[init, plan, build, verify, inspect, preview, bench],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="cachecomp")
 def main() -> None:
     """Run a dataset through its transforms once, and train from the memory-mapped result."""

@@ -1,0 +1,147 @@
+"""What a recipe's cache gains over loading on the fly, and when its build has paid for itself."""
+
+import functools
+import math
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import cachecomp
+from cachecomp.cache import Cache
+from cachecomp.compiler import api
+from cachecomp.compiler.plan import Options, Plan
+from cachecomp.compiler.recipe import Recipe
+from cachecomp.compiler.task import name_of
+from cachecomp.errors import CacheError, suggest
+from cachecomp.machine import cores
+from cachecomp.steps import rng
+from cachecomp.store.location import Location
+from cachecomp.store.output import Output, is_cache
+from cachecomp.text import counted, duration
+from cachecomp.tools.plain import plain_dataset
+from cachecomp.tools.timing import Comparison, Rate, compare
+
+_MOST_TRIAL_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Result:
+    split: str
+    samples: int
+    comparison: Comparison
+    build_seconds: float
+    build_estimated: bool  # An earlier build had done some or all of the work.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def break_even_epoch(self) -> int | None:
+        """The first epoch by whose end building and loading took less than loading on the fly, if there is one."""
+        rates = self.comparison.on_the_fly.per_second, self.comparison.cached.per_second
+        saved = self.samples / rates[0] - self.samples / rates[1]
+        return max(1, math.ceil(self.build_seconds / saved)) if saved > 0 else None
+
+    def lines(self) -> Iterator[str]:
+        found = self.comparison
+        yield f"{self.split}: {counted(self.samples, 'sample')}, in batches of {found.batch_size}"
+        best, tried = found.on_the_fly, ", ".join(str(rate.workers) for rate in found.tried)
+        yield f"  on the fly  {self._rate(best)}; num_workers={best.workers}, the best of {tried}"
+        yield f"  cached      {self._rate(found.cached)}"
+        yield f"  speed-up    {found.speed_up:,.{1 if found.speed_up >= 2 else 2}f}x"
+        estimate = " (an estimate from a trial on some samples, as the cache was built before)" * self.build_estimated
+        yield f"  build       {'about ' * self.build_estimated}{_time(self.build_seconds)}{estimate}"
+        if (epoch := self.break_even_epoch) is None:
+            yield "  break-even  never: the cache is no faster here"
+        else:
+            yield f"  break-even  {'about ' * self.build_estimated}epoch {epoch:,}, if training waits for its data"
+        yield from (f"  note        {note}" for note in self.notes)
+
+    def _rate(self, rate: Rate) -> str:
+        partial = f" (extrapolated from {counted(rate.samples, 'sample')})" * (rate.samples < self.samples)
+        number = f"{rate.per_second:,.{0 if rate.per_second >= 100 else 1}f}"
+        return f"{number} samples/s, {_time(self.samples / rate.per_second)} an epoch{partial}"
+
+
+def _time(seconds: float) -> str:
+    return duration(seconds) if seconds >= 0.1 else f"{seconds * 1000:.2g} ms"
+
+
+def bench_recipe(
+    path: str | os.PathLike[str],
+    splits: Sequence[str] = (),
+    *,
+    seconds: float = 10,
+    batch_size: int | None = None,
+    say: Callable[[str], None] = lambda text: None,
+) -> Iterator[Result]:
+    """Build and time the named splits, or all, for about `seconds` each. `say` hears how the builds go."""
+    recipe, _ = api._read(path)
+    for name in splits:
+        if name not in recipe.splits:
+            raise CacheError(f"{path} has no split {name!r}. {suggest(name, recipe.splits)}")
+    for name in splits or recipe.splits:
+        with rng.kept():
+            result = _bench(recipe, name, seconds, batch_size, say)
+        yield result
+
+
+def _bench(recipe: Recipe, name: str, seconds: float, batch_size: int | None, say: Callable[[str], None]) -> Result:
+    split, root = recipe.splits[name], recipe.location(name)
+    built_before, started = _exists(root), time.perf_counter()
+    unsplit = functools.partial(recipe.source, name, split_transforms=False)
+    cache = api._build(recipe.source(name), unsplit, root, recipe.options(name, Options()), say)
+    build_seconds = time.perf_counter() - started
+    try:
+        if built_before:
+            build_seconds = _estimate_build(recipe, name, cache, seconds / 10)
+        comparison = compare(plain_dataset(recipe, name, cache), cache, seconds=seconds, batch_size=batch_size)
+    except CacheError:
+        raise
+    except Exception as error:  # From a worker, the last line is the cause and the rest a traceback.
+        cause = str(error).strip().rpartition("\n")[2]
+        raise CacheError(f"Cannot time {name}: {cause}. Check that its steps suit every sample.") from error
+    notes = {
+        "on the fly, the table is parsed and in memory beforehand, which is not counted": split.csv,
+        "only the cache has its images shrunk by max_short_side, so the pixels differ": split.max_short_side,
+        "the samples do not stack into tensors, so both loaders gave lists": not comparison.stacked,
+    }
+    return Result(name, len(cache), comparison, build_seconds, built_before, tuple(filter(notes.get, notes)))
+
+
+def _exists(where: Location) -> bool:
+    if isinstance(where, Path):
+        return is_cache(where)
+    try:
+        return cachecomp.open(where) is not None
+    except CacheError:
+        return False
+
+
+def _estimate_build(recipe: Recipe, name: str, cache: Cache, seconds: float) -> float:
+    """Do each part of a build from nothing for a moment, and scale it to all rows and cores."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as scratch:
+        started = time.perf_counter()
+        plan = Plan(recipe.source(name), Path(folder), Output(Path(folder)), recipe.options(name, Options()))
+        total = time.perf_counter() - started
+        for work in plan.work.values():
+            items = random.Random(0).sample(work.rowset.items, min(len(work.rowset.items), 10_000))
+            rows = work.producer.rows(items[:1] + items, name_of)
+            next(rows)  # It pays for imports.
+            started, done = time.perf_counter(), 0
+            for row in rows:
+                scratch.writelines(array.tobytes() for array in row.arrays)
+                done += 1
+                if time.perf_counter() - started > seconds or scratch.tell() > _MOST_TRIAL_BYTES:
+                    break
+            total += (time.perf_counter() - started) / done * len(cache) / cores()
+        marks = [(time.perf_counter(), 0)]
+        for chunk in plan.source.columns():
+            marks.append((time.perf_counter(), marks[-1][1] + len(next(iter(chunk.values())))))
+            if len(marks) > 2 and marks[-1][0] - marks[1][0] > seconds:
+                # The first chunk also paid for fitting, which happens once.
+                total += (marks[-1][0] - marks[1][0]) / (marks[-1][1] - marks[1][1]) * max(0, len(cache) - marks[-1][1])
+                break
+        return total + marks[-1][0] - marks[0][0]

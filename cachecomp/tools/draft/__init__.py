@@ -1,0 +1,5 @@
+"""Drafting a recipe from a look at the data."""
+
+from cachecomp.tools.draft.file import write_recipe
+
+__all__ = ["write_recipe"]

@@ -1,0 +1,167 @@
+"""From a table's columns to the fields of its recipe."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from cachecomp.errors import CacheError
+from cachecomp.sources.table.header import Header
+from cachecomp.sources.table.spelling import fold, key
+from cachecomp.tools.draft.page import Page, flow
+from cachecomp.tools.draft.pictures import Pictures
+from cachecomp.tools.draft.survey import Column
+from cachecomp.tools.draft.table_images import find_files, names_images, pixel_columns
+
+_LABEL_NAMES = ("label", "labels", "target", "class", "y", "outcome", "diagnosis", "sentiment", "species", "category")
+_FEWEST_TO_JUDGE = 20  # With fewer rows, every column looks like an id.
+_MOST_GUESSED_CLASSES = 100
+_MOST_LISTED_COLUMNS = 12
+_LONG_TEXT = 60
+
+
+class Fields:
+    def __init__(self, page: Page, table: Path, header: Header, columns: list[Column], label: str | None) -> None:
+        self.specs: dict[str, dict[str, Any]] = {}
+        self.remarks: dict[str, str] = {}
+        self.ids: list[str] = []
+        self.warnings: list[str] = []
+        self.pictures: Pictures | None = None
+        self._page, self._table, self._header = page, table, header
+        named = {column.place for column in columns}
+        if shared := sorted({name for place, name in enumerate(header.names) if name and place not in named}):
+            self.warnings.append(f"Left out, as several columns have the same name: {flow(shared)}")
+        self.nameless = [place + 1 for place, name in enumerate(header.names) if not name]
+
+        asked = next((each for each in columns if label is not None and each.place == header.find(label)), None)
+        pixels, shape, self.pictures = pixel_columns([each for each in columns if each is not asked]) or ([], [], None)
+        taken = {each.place for each in pixels}
+        columns = [each for each in columns if each.place not in taken]
+        self._label = asked or self._guess_label(columns)
+        if pixels:
+            self._add("image", {"type": "image", "columns": self._listed(pixels), "shape": shape})
+        kinds = defaultdict(list)
+        for column in columns:
+            kinds[self._kind(column)].append(column)
+        for column in kinds["file"] + kinds["id"]:
+            self._add_files(column)
+        self._add_numbers(kinds["number"])
+        self._add_categories(kinds["category"])
+        for column in kinds["text"]:
+            remark = "For token ids, add `tokenizer` and `max_length`."
+            self._add(column.name, {"type": "text", "column": column.name}, remark)
+        if self._label:
+            self._add_label(self._label)
+        if not self.specs:
+            raise CacheError(" ".join([f"{table.name} has no column to train on, ids aside.", *self.warnings]))
+
+    def _add(self, name: str, spec: dict[str, Any], remark: str = "") -> None:
+        if not re.fullmatch(r"[A-Za-z]\w{0,40}", name, re.ASCII) or (name == "label" and spec["type"] == "text"):
+            name = spec["type"]
+        name = next(
+            each for n in range(len(self.specs) + 1) if (each := f"{name}_{n + 1}" if n else name) not in self.specs
+        )
+        self.specs[name], self.remarks[name] = spec, remark
+
+    def _guess_label(self, columns: list[Column]) -> Column | None:
+        usable = [each for each in columns if each.filled and (each.numeric or not _is_prose(each) or not each.varied)]
+        for name in _LABEL_NAMES:
+            for column in usable:
+                if fold(column.name) in (name, f"{name}_id", f"{name}_name") and not names_images(column):
+                    return column
+        plain = [each for each in columns if not each.named_as_id]
+        for column in plain[-1:] + plain[:1] if len(self._header.names) > 1 else ():
+            few = 2 <= len(column.counts or ()) <= _MOST_GUESSED_CLASSES and not column.varied
+            if few and not column.missing and not column.stray and (not column.numeric or column.high < 1000):
+                self.warnings.append(f"The label is a guess: {flow(column.name)}. `init --label COLUMN` picks another.")
+                return column
+        self.warnings.append("No column looks like a label. `init --label COLUMN` names one.")
+        return None
+
+    def _kind(self, column: Column) -> str:
+        many = column.rows >= _FEWEST_TO_JUDGE
+        if column is self._label:
+            return "label"
+        if column.missing == column.rows:
+            return self._leave_out(column, "it is empty")
+        if column.stray:
+            return self._leave_out(column, f"it has numbers, but {column.stray}")
+        if names_images(column):
+            return "file"
+        if many and self._label and _tells_the_same(column, self._label):
+            return self._leave_out(column, "it only repeats the label")
+        if column.numeric:
+            return "id" if many and column.counts_rows and not column.missing else "number"
+        if _is_prose(column) and (column.varied or max(map(len, column.filled)) > _LONG_TEXT):
+            return "id" if column.named_as_id else "text"
+        return "id" if column.varied and (many or column.named_as_id) else "category"
+
+    def _leave_out(self, column: Column, reason: str) -> str:
+        self.warnings.append(f"The column {flow(column.name)} is left out: {reason}.")
+        return "none"
+
+    def _add_files(self, column: Column) -> None:
+        spec = {"type": "image", "column": column.name}
+        if found := find_files(column, self._table):
+            root, suffix, paths = found
+            pictures = Pictures.of_files(paths)
+            self.pictures = self.pictures or pictures
+            spec |= {"root": self._page.path(root)} | ({"suffix": suffix} if suffix else {})
+            self._add("image", spec | ({} if self.pictures.mode == "RGB" else {"mode": self.pictures.mode}))
+        elif names_images(column):
+            self._add("file", spec | {"type": "text"})
+            self.warnings.append(
+                f"The images that {flow(column.name)} names, such as {flow(column.filled[0])}, are not near the table, "
+                f"so only their names are stored. For the images, use {flow(spec | {'root': 'FOLDER'})}."
+            )
+        else:
+            self.ids.append(column.name)
+
+    def _add_numbers(self, columns: list[Column]) -> None:
+        if columns:
+            gaps = {"missing": "median"} if any(each.missing for each in columns) else {}
+            spec = {"type": "number", "columns": self._listed(columns), **gaps, "standardize": True}
+            self._add("numbers", spec, "One float32 vector, with the training split's statistics.")
+
+    def _add_categories(self, columns: list[Column]) -> None:
+        if columns:
+            # "None" is more often an answer than the lack of one.
+            gaps = sorted({gap for each in columns for gap in each.gaps if gap.lower() not in ("", "none")})
+            spec = {
+                "type": "category",
+                "columns": [each.name for each in columns],
+                **({"missing": gaps} if gaps else {}),
+            }
+            self._add("categories", spec, "A code for each column; 0 is missing or unseen.")
+
+    def _add_label(self, column: Column) -> None:
+        if column.numeric and (column.counts is None or (column.varied and column.high > _MOST_GUESSED_CLASSES)):
+            self._add(
+                "target", {"type": "number", "column": column.name}, "A quantity. For classes, use `type: label`."
+            )
+        else:
+            self._add("label", {"type": "label", "column": column.name})
+
+    def _listed(self, columns: list[Column]) -> str | list[str]:
+        """A pattern in place of a long list, if one fits just these."""
+        names = [column.name for column in columns]
+        pattern = re.sub(r"\d+", "*", names[0])
+        if len(names) <= _MOST_LISTED_COLUMNS or "*" not in pattern or "[" in pattern or self._header.spells(pattern):
+            return names
+        fitting = self._header.matches(pattern)
+        if self._label and self._label.counts and not self._label.varied:  # Patterns pass over a `label` field.
+            fitting = [place for place in fitting if place != self._label.place]
+        return pattern if fitting == [column.place for column in columns] else names
+
+
+def _is_prose(column: Column) -> bool:
+    """Several words, or a long run in a script that puts no spaces between them."""
+    filled = column.filled
+    return sum(len(text.split()) > 1 or (not text.isascii() and len(text) > 8) for text in filled) > len(filled) / 2
+
+
+def _tells_the_same(column: Column, label: Column) -> bool:
+    if column.varied or not column.counts or sorted(column.counts.values()) != sorted((label.counts or {}).values()):
+        return False
+    pairs = set(zip(map(key, column.sample), map(key, label.sample), strict=True))
+    return 1 < len(pairs) == len({own for own, _ in pairs}) == len({other for _, other in pairs})

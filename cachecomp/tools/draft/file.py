@@ -1,0 +1,64 @@
+"""Where a drafted recipe and its cache go."""
+
+import itertools
+import os
+from pathlib import Path
+
+from cachecomp.errors import CacheError, suggest
+from cachecomp.store.output import is_cache
+from cachecomp.tools.draft.page import Page
+
+
+def write_recipe(
+    data: str, file: str | None = None, *, force: bool = False, label: str | None = None, encoding: str = "utf-8"
+) -> tuple[Path, Page]:
+    """A recipe for an image folder or a table. It is written even if the page has an `obstacle`, to be edited."""
+    source = Path(os.path.abspath(os.path.expanduser(data)))
+    if not source.exists():
+        near = os.listdir(source.parent) if source.parent.is_dir() else []
+        raise CacheError(f"There is no file or folder {data}. {suggest(source.name, near) if near else ''}".strip())
+    # A linked file keeps its own name, which tells its compression, and its own neighbours.
+    source = source.resolve() if source.is_dir() else source.parent.resolve() / source.name
+    name = source.name if source.is_dir() else source.name.partition(".")[0]
+    recipe = Path(file).expanduser() if file else Path(f"{name or 'recipe'}.yaml")
+    if recipe.is_dir() or (recipe.exists() and recipe.samefile(source)):
+        raise CacheError(
+            f"{recipe} is {'a folder' if recipe.is_dir() else 'the table itself'}. Name a new file with -o."
+        )
+    if os.path.lexists(recipe) and not force:
+        raise CacheError(f"{recipe} exists already. Name another file with -o, or replace it with --force.")
+    page = Page(recipe.absolute().parent.resolve())
+    if not page.folder.is_dir():
+        raise CacheError(f"There is no folder {recipe.parent} to write {recipe.name} in. Create it, or change -o.")
+
+    page.comment(0, "A cachecomp recipe. `cachecomp plan` shows what it would store, and `cachecomp build` builds it.")
+    page.comment(0, "Paths are relative to this file.")
+    page.put(0, "output", page.path(_output(page.folder, recipe.stem, source)), "Each split gets a folder in here.")
+    page.put(0, "format", "npy", "Or zarr.")
+    if source.is_dir():
+        from cachecomp.tools.draft.folders import draft_folder
+
+        if label is not None:
+            raise CacheError("--label is for tables. The labels of images are the names of their folders.")
+        draft_folder(page, source)
+    else:
+        from cachecomp.tools.draft.table import draft_table
+
+        draft_table(page, source, label, encoding)
+    text = "\n".join([*page.lines, ""]).encode()
+    with recipe.open("wb" if force else "xb") as written:
+        written.write(text)
+    return recipe, page
+
+
+def _output(folder: Path, name: str, source: Path) -> Path:
+    """Outside the images, where it would count as a class, and clear of other people's files."""
+    first = folder / "cache" / name
+    if source in first.resolve().parents or first.parent.is_file():
+        first = (source.parent if source in (folder, *folder.parents) else folder) / f"{name}-cache"
+    choices = itertools.chain([first], (first.with_name(f"{first.name}-{number}") for number in itertools.count(2)))
+    return next(each for each in choices if each != source and (not each.exists() or _holds_only_caches(each)))
+
+
+def _holds_only_caches(folder: Path) -> bool:
+    return folder.is_dir() and all(map(is_cache, folder.iterdir()))

@@ -1,0 +1,137 @@
+"""What a sample of images is like, and the transforms that suit them."""
+
+import contextlib
+import random
+import statistics
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from PIL import Image
+
+from cachecomp.errors import BadSample, CacheError
+from cachecomp.sources.decode import decode
+from cachecomp.text import counted
+from cachecomp.tools.draft.page import Page
+from cachecomp.tools.pixels import channel_statistics
+
+_MOST_FILES = 500
+_MOST_DECODED_PIXELS = 200_000_000
+_PHOTO_SIDE = 160  # From this short side, colour images get the pipeline that pretrained models expect.
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+
+
+@dataclass
+class Pictures:
+    mode: str
+    sizes: list[tuple[int, int]]  # Height and width.
+    alike: bool = False  # All images, not just the sampled ones, are known to have one size.
+    statistics: dict[str, list[float]] = field(default_factory=dict)
+    broken: list[str] = field(default_factory=list)
+    too_deep: list[str] = field(default_factory=list)  # Files that `mode` would clip.
+    rotated: int = 0
+
+    @staticmethod
+    def of_files(paths: Sequence[str]) -> "Pictures":
+        sample = random.Random(0).sample(paths, min(len(paths), _MOST_FILES))
+        headers = {}
+        with warnings.catch_warnings(action="ignore"):
+            for path in sample:
+                # Whatever is wrong with a file, decoding it tells below.
+                with contextlib.suppress(Exception), Image.open(path) as image:
+                    headers[path] = image.mode, (image.height, image.width)
+            deep = {path for path, (mode, _) in headers.items() if mode.startswith(("I", "F"))}
+            grey = all(mode in ("1", "L", "LA") or path in deep for path, (mode, _) in headers.items())
+            sizes = [size for _, size in headers.values()]
+            pictures = Pictures("RGB" if not grey else "F" if deep else "L", sizes)
+            pictures.alike = len(set(sizes)) == 1 and len(sample) == len(paths)
+            allowance, chosen = _MOST_DECODED_PIXELS, []
+            for path in sample:
+                if path not in headers or allowance > 0 or (path in deep and not grey):
+                    height, width = headers[path][1] if path in headers else (0, 0)
+                    allowance -= height * width
+                    chosen.append(path)
+            pictures.measure(pictures._decoded(chosen))
+        if not pictures.statistics:
+            raise CacheError(f"None of {counted(len(sample), 'image')} can be read. {min(pictures.broken)}")
+        return pictures
+
+    def _decoded(self, paths: list[str]) -> Iterable[NDArray[Any]]:
+        for path in paths:
+            try:
+                pixels, rotated = decode(Path(path).read_bytes(), mode=self.mode)
+            except BadSample as error:
+                self.broken.append(f"{path}: {error}")
+            except CacheError:
+                self.too_deep.append(path)
+            else:
+                self.rotated += rotated
+                yield pixels.transpose(2, 0, 1)[None]
+
+    def measure(self, images: Iterable[NDArray[Any]]) -> None:
+        if found := channel_statistics(images):
+            mean, std = ([float(f"{value:.4g}") for value in values] for values in found)
+            self.statistics = {"mean": mean, "std": [value or 1.0 for value in std]}
+
+    @property
+    def short_side(self) -> int:
+        return statistics.median_low(map(min, self.sizes))
+
+    def describe(self, page: Page, depth: int) -> None:
+        kind = {"RGB": "colour", "L": "grey", "F": "grey, with more than 8 bits"}[self.mode]
+        height, width = self.sizes[0]
+        size = f"{height}x{width}" if len(set(self.sizes)) == 1 else f"mostly about {self.short_side} on the short side"
+        page.comment(depth, f"Judged by {counted(len(self.sizes), 'image')}: {kind}, {size}.")
+        if self.broken:
+            count = counted(len(self.broken), "image")
+            page.warn(depth, f"`on_error: skip` is set, as {count} could not be read. {min(self.broken)}")
+        if self.too_deep:
+            page.obstacle = (
+                f"colour images are mixed with grey ones of more than 8 bits ({len(self.too_deep):,} seen, such as "
+                f"{min(self.too_deep)}), and no one `mode` keeps both. Convert those to 8 bits, or move them to a "
+                "folder of their own."
+            )
+
+    def write_reading(self, page: Page, depth: int) -> None:
+        """The keys that say how a file is decoded."""
+        if self.mode != "RGB":
+            page.put(depth, "mode", self.mode, "One channel. RGB gives three, as torchvision's loader does.")
+        if self.rotated:
+            page.comment(depth, "exif: true  # Some images are stored on their side; this turns them upright.")
+
+    def write_steps(self, page: Page, depth: int, training: bool) -> None:
+        if self.broken:
+            page.put(depth, "on_error", "skip")
+        photos = self.mode == "RGB" and self.short_side >= _PHOTO_SIDE
+        if photos and training and self.short_side > 256:
+            page.comment(depth, "max_short_side: 256  # Lossy, to save disk: else these are stored at full size.")
+        steps = _photo_steps(training) if photos else self._own_size_steps(training)
+        if training and self.mode == "RGB":
+            steps.append(("RandomHorizontalFlip", {}, "Take it out if mirroring changes the meaning."))
+        normal = (_IMAGENET, "ImageNet's.") if photos else (self.statistics, "Of the sample.")
+        page.steps(depth, [*steps, ("ToTensor", {}, ""), ("Normalize", *normal)])
+
+    def _own_size_steps(self, training: bool) -> list[tuple[str, dict[str, Any], str]]:
+        steps: list[tuple[str, dict[str, Any], str]] = []
+        if len(set(self.sizes)) == 1 and self.short_side <= 256:
+            size: Any = list(self.sizes[0])
+            if not self.alike:
+                steps.append(("Resize", {"size": size}, "In case an image outside the sample has another size."))
+        else:
+            size = min(self.short_side, 224)
+            steps += [("Resize", {"size": size}, "")] + [("CenterCrop", {"size": size}, "")] * (not training)
+        if training:
+            steps.append(("RandomCrop", {"size": size, "padding": min(self.short_side, 224) // 8}, _LIVE))
+        return steps
+
+
+_LIVE = "From the first random step on, all run afresh each epoch."
+
+
+def _photo_steps(training: bool) -> list[tuple[str, dict[str, Any], str]]:
+    if training:
+        return [("RandomResizedCrop", {"size": 224}, _LIVE)]
+    return [("Resize", {"size": 256}, ""), ("CenterCrop", {"size": 224}, "")]

@@ -1,0 +1,90 @@
+"""The recipe for a table, tried on the table itself."""
+
+import collections
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from cachecomp.errors import CacheError
+from cachecomp.sources.table import Table
+from cachecomp.sources.table.spec import CsvOptions, FieldSpec
+from cachecomp.text import counted
+from cachecomp.tools.draft.fields import Fields
+from cachecomp.tools.draft.folders import FEWEST_TO_PART, PARTS
+from cachecomp.tools.draft.outline import outline
+from cachecomp.tools.draft.page import Page, flow
+from cachecomp.tools.draft.survey import survey
+
+Specs = dict[str, dict[str, Any]]
+Parts = dict[str, tuple[float, float]]
+
+
+def draft_table(page: Page, path: Path, label: str | None, encoding: str) -> None:
+    keys, names = outline(path, encoding)
+    header, columns = survey(path, keys, names)
+    fields = Fields(page, path, header, columns, label)
+    keys = {"csv": page.path(path)} | keys
+    parts = _choose_parts(page, fields.specs, keys, columns[0].rows)
+
+    page.comment(0, "A sample is a dict of these fields. `sample: [a, b]` makes it a tuple of some.")
+    page.put(0, "fields")
+    for name, spec in fields.specs.items():
+        page.put(1, name, spec, fields.remarks[name])
+    if fields.ids:
+        page.comment(1, f"Left out as ids, which name a row and teach nothing: {flow(fields.ids)}")
+    if fields.nameless:
+        page.comment(1, f"Left out for want of a name, as row numbers often are: columns {flow(fields.nameless)}")
+    for warning in fields.warnings:
+        page.warn(1, warning)
+    if fields.pictures:
+        fields.pictures.describe(page, 0)
+    page.put(0, "splits")
+    remarks = {"csv": f"{counted(columns[0].rows, 'row')}.", "names": "The file has no header."}
+    for name in parts or ["train"]:
+        page.put(1, name)
+        for key, value in keys.items():
+            if key == "names" and name != "train":
+                page.put(2, key, mark="*names")
+            else:
+                page.put(2, key, value, remarks.get(key, ""), "&names" if key == "names" and parts else "")
+        if parts:
+            page.put(2, "part", list(parts[name]), "A fifth of the rows is held out, chosen by their content.")
+        if fields.pictures:
+            fields.pictures.write_steps(page, 2, training=name == "train")
+
+
+def _choose_parts(page: Page, specs: Specs, keys: dict[str, Any], rows: int) -> Parts:
+    """Hold rows out for validation if the table allows it. This may add `classes` to the label's spec."""
+
+    def read(parts: Parts) -> dict[str, dict[str, Any]]:
+        fields = msgspec.convert(specs, dict[str, FieldSpec])
+        splits = [CsvOptions(**keys, part=part) for part in parts.values()] or [CsvOptions(**keys)]
+        tables = [Table(fields, split, splits[0], page.folder) for split in splits]
+        for table in tables:
+            collections.deque(table.blocks(), maxlen=0)
+            for paths in table.image_paths().values():
+                for row in (row for row, each in enumerate(paths) if not os.path.isfile(each)):
+                    raise CacheError(f"{table.place(row)}: there is no image {paths[row]}. Add it, or remove the row.")
+        return tables[0].fitted()
+
+    def can_part() -> bool:
+        try:
+            return rows >= FEWEST_TO_PART and read(PARTS) is not None
+        except CacheError:
+            return False
+
+    if can_part():
+        return PARTS
+    try:
+        fitted = read({}).get("label", {})
+    except CacheError as error:
+        page.obstacle = str(error)
+        return PARTS if rows >= FEWEST_TO_PART else {}
+    if "classes" in fitted and "values" not in fitted and rows >= FEWEST_TO_PART:
+        specs["label"]["classes"] = fitted["classes"]  # A rare class may fall to validation alone.
+        if can_part():
+            return PARTS
+    page.warnings.append("There is no validation split: the table has too few rows to spare for one.")
+    return {}

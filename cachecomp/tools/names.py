@@ -1,0 +1,6 @@
+"""Users' names, made safe to show on one line."""
+
+
+def printable(name: object) -> str:
+    """With line breaks and other control characters as escapes."""
+    return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in str(name))

@@ -1,0 +1,129 @@
+"""Samples of a cache as they are stored, and as training sees them."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cachecomp.cache import Cache
+from cachecomp.errors import CacheError
+from cachecomp.steps import rng
+from cachecomp.steps.cut import is_storable
+from cachecomp.steps.pipeline import Pipeline
+from cachecomp.steps.step import Step
+from cachecomp.store.leaf import encode
+from cachecomp.text import counted, shape_text
+from cachecomp.tools.pixels import channels_first, full_scale, image_fields
+from cachecomp.tools.sheet import TILE, Card, draw_sheet
+from cachecomp.tools.summary import class_name
+
+_FORMATS = (".png", ".jpg", ".jpeg", ".webp")
+
+
+def write_preview(caches: Mapping[str, Cache], file: str, *, samples: int, views: int, seed: int) -> list[str]:
+    """Draw a section for each cache that has images. Returns notes on what could not be shown."""
+    path = Path(file).expanduser()
+    if path.suffix.lower() not in _FORMATS:
+        raise CacheError(f"Cannot tell the format of {file}. End its name in one of {', '.join(_FORMATS)}.")
+    if not path.parent.is_dir():
+        raise CacheError(f"There is no folder {path.parent} to write {path.name} in. Create it, or change -o.")
+    sections, notes = [], []
+    for name, cache in caches.items():
+        if not image_fields(cache._manifest):
+            notes.append(f"{name} has no image to show: its fields are {', '.join(cache._manifest.fields)}.")
+            continue
+        pipelines = [_runnable(each) for each in cache._pipelines]
+        heading = f"{name}: {counted(len(cache), 'sample')}"
+        for whole, run in zip(cache._pipelines, pipelines, strict=True):
+            if absent := whole.live[len(run.live) :]:
+                heading += f"; shown without {', '.join(map(str, absent))}"
+                notes.append(f"{name}: the live steps stop before your own {absent[0]}, as a cache holds no code.")
+        with rng.kept():
+            rng.seed_globals(seed)
+            sections.append((heading, _cards(Cache(cache._generation, pipelines), samples, views, seed)))
+    if not sections:
+        raise CacheError(f"{' '.join(notes)} `cachecomp inspect` describes such a cache.")
+    draw_sheet(sections).save(path)
+    return notes
+
+
+def _runnable(pipeline: Pipeline) -> Pipeline:
+    live = itertools.takewhile(lambda step: step.api != "user" or step.call is not None, pipeline.live)
+    return dataclasses.replace(pipeline, live=tuple(live))
+
+
+def _cards(cache: Cache, samples: int, views: int, seed: int) -> list[Card]:
+    manifest, fields, cards = cache._manifest, cache._generation.fields, []
+    images = image_fields(manifest)
+    live = [step for pipeline in cache._pipelines for step in pipeline.live]
+    views = min(views, len(live), 1) if all(map(is_storable, live)) else views
+    target = fields[manifest.targets] if manifest.targets else None
+    labels = target.whole().data if target and target.shape == () else np.zeros(len(cache))
+    for row in spread(labels, samples, seed):
+        try:
+            seen = [cache[row] for _ in range(views)]
+        except CacheError:
+            raise
+        except Exception as error:
+            raise CacheError(
+                f"A live step fails on sample {row} of {cache.path}: {error}. Check its arguments."
+            ) from error
+        label = _label(target.row(row), manifest.classes) if target else ""
+        for name, keys in images.items():
+            own = [each for each in cache._pipelines if not each.members or set(each.members) & set(keys[:1])]
+            cached, after = [s for each in own for s in each.cached], [s for each in own for s in each.live]
+            stored = channels_first(fields[name].row(row)[None], fields[name].leaf)[0]
+            shown = [_picture(stored, cached)]
+            for view, sample in enumerate(seen):
+                value = functools.reduce(operator.getitem, keys, sample)
+                leaf, array = encode(value[view % len(value)] if isinstance(value, tuple | list) else value)
+                if array.ndim not in (2, 3):
+                    raise CacheError(
+                        f"The live steps of {cache.path} turn {name!r} into {array.shape}, which is no image."
+                    )
+                shown.append(_picture(channels_first(array[None], leaf)[0], cached + after))
+            facts = [f"#{row}", *[name] * (len(images) > 1), shape_text(stored.shape[1:])]
+            cards.append(Card(f"{label}  ({', '.join(facts)})".strip(), shown))
+    return cards
+
+
+def spread(labels: NDArray[Any], count: int, seed: int) -> list[int]:
+    """Rows drawn at random, from every class before any is repeated, and ordered by class."""
+    generator = np.random.default_rng(seed)
+    shuffled = generator.permutation(len(labels))
+    grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    _, starts, sizes = np.unique(labels[grouped], return_index=True, return_counts=True)
+    turn = np.arange(len(labels)) - np.repeat(starts, sizes) + generator.random(len(sizes)).repeat(sizes)
+    rows: list[int] = grouped[np.sort(np.argsort(turn)[:count])].tolist()
+    return rows
+
+
+def _label(value: NDArray[Any], classes: list[Any] | None) -> str:
+    if value.ndim:
+        return ", ".join(str(class_name(classes, index)) for index in np.flatnonzero(value).tolist())
+    return f"{value.item():.6g}" if value.dtype.kind == "f" else str(class_name(classes, value.item()))
+
+
+def _picture(planes: NDArray[Any], steps: Sequence[Step]) -> Image.Image:
+    """`steps` are those that made it."""
+    values = np.nan_to_num(planes.astype(np.float32), posinf=0, neginf=0) / full_scale(planes.dtype)
+    for step in reversed(steps):
+        if step.name == "Normalize" and step.api != "user":
+            mean, std = (np.array(step.args[key], np.float32).reshape(-1, 1, 1) for key in ("mean", "std"))
+            if {len(mean), len(std)} <= {1, len(values)}:
+                values = values * std + mean
+    low, high = np.percentile(values, [25, 75]) if values.size else (0, 1)
+    # Noise may push a few values out of 0..1. Depths and the like lie far outside, or use little of 16 bits.
+    if (low < -0.25 or high > 1.25 or values.max() > 16 or planes.dtype == np.uint16) and np.ptp(values):
+        values = (values - values.min()) / np.ptp(values)
+    pixels = (values.clip(0, 1) * 255).round().astype(np.uint8).transpose(1, 2, 0)
+    image = Image.fromarray(pixels[..., 0] if len(values) == 1 else pixels)
+    image.thumbnail((TILE, TILE), Image.Resampling.LANCZOS)
+    return image

@@ -1,0 +1,93 @@
+"""What a cache holds, as plain data."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cachecomp.cache import Cache
+from cachecomp.store.manifest import Manifest
+from cachecomp.store.mapped import MappedField
+from cachecomp.tools.pixels import channel_statistics, channels_first, full_scale, image_fields
+
+EXACT_BYTES = 2_000_000_000  # Of a larger field, a sample of about this size gives the statistics.
+_SEED = 0
+_MOST_UNNAMED_CLASSES = 10_000
+
+
+def summarise(cache: Cache, exact: bool = False) -> dict[str, Any]:
+    """It reads only what is stored, and so runs no live step."""
+    generation = cache._generation
+    manifest, images = generation.manifest, image_fields(generation.manifest)
+    fields = {}
+    for name, field in generation.fields.items():
+        entry: dict[str, Any] = {"kind": field.leaf.kind, "dtype": field.leaf.dtype, "shape": list(field.shape)}
+        entry |= {"bytes": field.size, **_shape_range(field)}
+        if name in images:
+            entry["pixels"] = _pixels(field, exact)
+        if classes := _classes(manifest, name, field):
+            entry["classes"] = classes
+        fields[name] = entry
+    return {
+        "path": str(cache.path),
+        "samples": len(cache),
+        "format": manifest.format,
+        "bytes": sum(shard.size for shard in manifest.shards),
+        "shards": len(manifest.shards),
+        "fields": fields,
+        "pipelines": [
+            {key: getattr(each, key) for key in ("members", "max_short_side", "cached", "live")}
+            for each in manifest.pipelines
+            if each.cached or each.live or each.max_short_side
+        ],
+        "skipped": [{"index": each.index, "name": each.name, "reason": each.reason} for each in manifest.skipped],
+        "fitted": manifest.fitted,
+    }
+
+
+def _shape_range(field: MappedField) -> dict[str, list[int]]:
+    if field.index is None:
+        return {}
+    least = np.min([shard[:, 1:].min(axis=0) for shard in field.index.shards], axis=0)
+    most = np.max([shard[:, 1:].max(axis=0) for shard in field.index.shards], axis=0)
+    return {"min_shape": least.tolist(), "max_shape": most.tolist()}
+
+
+def _pixels(field: MappedField, exact: bool) -> dict[str, Any]:
+    count = field.rows if exact else min(field.rows, max(1, field.rows * EXACT_BYTES // max(1, field.size)))
+
+    def blocks() -> Iterator[NDArray[Any]]:
+        if count < field.rows:
+            rows = np.sort(np.random.default_rng(_SEED).choice(field.rows, count, replace=False))
+            return (field.row(row)[None] for row in rows.tolist())
+        return (field.row(row)[None] for row in range(count)) if field.index else iter(field.shards)
+
+    with np.errstate(invalid="ignore"):
+        mean, std = channel_statistics(channels_first(block, field.leaf) for block in blocks()) or ([], [])
+    sample = None if count == field.rows else {"images": count, "seed": _SEED}
+    return {"mean": mean, "std": std, "divided_by": full_scale(field.leaf.dtype), "sample": sample}
+
+
+def _classes(manifest: Manifest, name: str, field: MappedField) -> list[dict[str, Any]]:
+    names = manifest.classes if name == manifest.targets else manifest.fitted.get(name, {}).get("classes")
+    if field.index or (not names and name != manifest.targets):
+        return []
+    counts: Counter[int] = Counter(dict.fromkeys(range(len(names or ())), 0))
+    if field.shape == () and field.dtype.kind in "iub" and field.leaf.dtype != "bfloat16":
+        for shard in field.shards:
+            values, found = np.unique(shard, return_counts=True)
+            counts.update(dict(zip(map(int, values), found.tolist(), strict=True)))
+            if not names and len(counts) > _MOST_UNNAMED_CLASSES:
+                return []
+    elif names and field.shape == (len(names),):  # Several labels a sample.
+        for shard in field.shards:
+            counts.update(dict(enumerate(np.count_nonzero(shard, axis=0).tolist())))
+    else:
+        return []
+    return [{"index": index, "name": class_name(names, index), "count": counts[index]} for index in sorted(counts)]
+
+
+def class_name(names: list[Any] | None, index: int) -> Any:
+    return names[index] if names and 0 <= index < len(names) else str(index)
