@@ -1,0 +1,59 @@
+"""`python -m benchmarks`."""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from benchmarks import machine, report
+from benchmarks.contenders import CONTENDERS
+from benchmarks.workloads import WORKLOADS
+
+_PATH = click.Path(path_type=Path, resolve_path=True)
+_WORK = Path(tempfile.gettempdir()) / f"cachecomp-bench-{os.getuid()}"
+
+
+def _test_data(name):
+    return Path(folder) / name if (folder := os.environ.get("CACHECOMP_TEST_DATA")) else None
+
+
+@click.command(epilog=f"Workloads: {', '.join(WORKLOADS)}.")
+@click.argument("workloads", nargs=-1, type=click.Choice(WORKLOADS), metavar="[WORKLOAD]...")
+@click.option("--images", type=_PATH, default=_test_data("imagenet"), help="A folder of real JPEGs, to be repeated.")
+@click.option("--texts", type=_PATH, default=_test_data("sentiment/sentiment.test.data"), help="A text on each line.")
+@click.option("--work", type=_PATH, default=_WORK, help="Scratch space on a disk. Sources are kept there between runs.")
+@click.option("--results", type=_PATH, help="Default: benchmarks/results, or with --quick a folder under --work.")
+@click.option("--only", type=click.Choice(CONTENDERS), multiple=True, help="Run this contender alone; may be repeated.")
+@click.option("--quick", is_flag=True, help="Tiny sizes: shows that it all works, not how fast.")
+@click.option("--redraw", is_flag=True, help="Only write the table and the chart again.")
+def main(workloads, images, texts, work, results, only, quick, redraw):
+    """Time cachecomp beside its peers, check its batches, and merge the figures into the results."""
+    from benchmarks.runner import Runner
+    from benchmarks.sources import Sources
+
+    results = results or (work / "quick-results" if quick else machine.RESULTS)
+    work.mkdir(parents=True, exist_ok=True)
+    run = {"run": time.strftime("%Y-%m-%d %H:%M:%S"), "machine": machine.description(), "quick": quick}
+    faults = []
+    with tempfile.TemporaryDirectory(prefix="stores-", dir=work) as scratch:
+        runner = Runner(Sources(work, images, texts), Path(scratch), quick)
+        for name in () if redraw else workloads or WORKLOADS:
+            records, started = {}, time.perf_counter()
+            for contender, record in runner.run(name, only):
+                records[contender] = record | run
+                click.echo(f"{name:12} {time.perf_counter() - started:4.0f} s  {report.line(name, contender, record)}")
+                if report.is_fault(contender, record):
+                    faults.append(f"{name} ({contender})")
+            report.merge(results, name, records)
+    if not report.read(results):
+        sys.exit(f"There are no results in {results}.")
+    click.echo(report.write(results))
+    click.echo(f"The table, the chart and the figures are in {results}.")
+    if faults:
+        sys.exit(f"Failed, or gave wrong batches: {', '.join(faults)}.")
+
+
+main()

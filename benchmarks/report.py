@@ -1,0 +1,197 @@
+"""Keeping the results, and showing them as a table and a chart."""
+
+import json
+import math
+from statistics import median
+
+from benchmarks.contenders import CONTENDERS, title
+from benchmarks.workloads import BATCH, OURS, WORKLOADS, rate
+
+_RIGHT = ("bit-exact", "same distribution")
+_TIMED_IN_SECONDS = ("rebuild", "startup")
+_METHOD = f"""## Method
+
+- Batches of {BATCH}, shuffled. Each contender and setting runs in a fresh process; cachecomp runs at its defaults, and
+  a peer's fastest setting counts. The consumer only counts the samples.
+- A figure is the median of the epochs after the first, or of whole builds, with the slowest and the fastest in
+  brackets. The page cache is warm, except in the `cold` workloads, whose epochs are cut off after 4 s.
+- Sources repeat a few distinct samples, each stored separately. torch on the fly runs a shorter epoch of them.
+- Every contender gives the same dtypes and shapes. FFCV keeps its channels-last strides. Peers may reuse their output
+  buffers at once, and their builds need not reach the disk.
+- *Output* compares the first epoch with torchvision's (or the source's) own: every sample's bits, or for random
+  pipelines the distribution of eight features of 1,024 samples. Peers that differ normalise or resample otherwise.
+- *First batch* counts from the end of `import torch`, with cachecomp's kernels compiled before. Builds exclude imports.
+- *Memory* is the sampled peak of the whole process tree's anonymous and shared memory, torch's own included. The page
+  cache, which the kernel can take back, is not counted: to stay warm, a store needs its size on disk there too.
+- *Pays off* is the epoch by which the build and the epochs so far have taken less time than loading on the fly.
+"""
+
+
+def read(folder):
+    path = folder / "cpu.json"
+    found = json.loads(path.read_text()) if path.exists() else {}
+    return {name: found[name] for name in WORKLOADS if found.get(name)}
+
+
+def merge(folder, name, records):
+    """Contenders that were not run this time keep their figures."""
+    results = read(folder)
+    kept = results.setdefault(name, {})
+    for contender, record in records.items():
+        if not (record.get("problem", "").startswith("not run") and "seconds" in kept.get(contender, {})):
+            kept[contender] = record | ({"seconds": _thinned(record["seconds"])} if "seconds" in record else {})
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "cpu.json").write_text(json.dumps(results, indent=1) + "\n")
+
+
+def _thinned(seconds):
+    """Tiny epochs run by the thousand: eleven quantiles keep their median and their extremes."""
+    ordered = sorted(seconds)
+    return seconds if len(seconds) <= 11 else [ordered[round(n * (len(ordered) - 1) / 10)] for n in range(11)]
+
+
+def is_fault(contender, record):
+    wrong = CONTENDERS[contender][1] == OURS and record.get("check", _RIGHT[0]) not in _RIGHT
+    return wrong or record.get("problem", "").startswith("failed")
+
+
+def line(name, contender, record):
+    return f"{title(contender)}: {record.get('problem') or _speed(name, record)}  {record.get('check', '')}"
+
+
+def write(folder):
+    """Writes cpu.md and cpu.png, and returns the table of targets."""
+    results = read(folder)
+    records = [record for each in results.values() for record in each.values()]
+    rows = [row for name, each in results.items() for row in _targets(name, each)]
+    targets = table(("Workload", "Target", "Measured", "Result"), rows)
+    parts = ["# CPU benchmarks", *sorted({f"{record['machine']}." for record in records})]
+    if any(record["quick"] for record in records):
+        parts.append("**Some figures come from `--quick`, whose sizes are too small to say anything about speed.**")
+    parts += ["![Samples a second](cpu.png)"] * _draw(results, folder / "cpu.png")
+    parts += ["## Targets", targets, *(_details(name, each) for name, each in results.items()), _METHOD]
+    (folder / "cpu.md").write_text("\n\n".join(parts))
+    return targets
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _measured(records):
+    return {name: records[name] for name in CONTENDERS if "seconds" in records.get(name, {})}
+
+
+def _targets(name, records):
+    measured = _measured(records)
+    for target in WORKLOADS[name].targets:
+        try:
+            value = target.value(measured)
+        except KeyError:
+            yield f"`{name}`", target.text, "", "not run"
+            continue
+        result = "met" if (value <= target.bound if target.at_most else value >= target.bound) else "missed"
+        if is_fault(OURS, measured[OURS]):
+            result = "missed: wrong output"
+        if absent := [title(rival) for rival in target.rivals if rival not in measured]:
+            result += f", without {', '.join(absent)}"
+        if any(measured[rival]["run"] != measured[OURS]["run"] for rival in target.rivals if rival in measured):
+            result += ", in separate runs"
+        yield f"`{name}`", target.text, f"{value:,.2f}{target.unit}", result
+
+
+def _details(name, records):
+    workload, measured = WORKLOADS[name], _measured(records)
+    cells = [_cells(name, contender, measured) for contender in measured]
+    header = [key for key in (cells[0] if cells else ()) if any(row[key] for row in cells)]
+    about = workload.title
+    if first := next(iter(measured.values()), None):
+        about += f". {first['rows']:,} samples" + (f" of {', '.join(first['layout'])}" if "layout" in first else "")
+    if workload.memory_limit:
+        about += f", under a limit of {_size(workload.memory_limit)}"
+    parts = [f"## `{name}`", f"{about[0].upper()}{about[1:]}."]
+    parts += [table(header, [[row[key] for key in header] for row in cells])] * bool(cells)
+    problems = [f"{title(each)} {record['problem']}." for each, record in records.items() if "problem" in record]
+    return "\n\n".join(parts + problems)
+
+
+def _cells(name, contender, measured):
+    record, kind = measured[contender], WORKLOADS[name].kind
+
+    def shown(key, form):
+        return form(record[key]) if key in record else ""
+
+    tried = sorted(record.get("tried", ()), key=lambda each: -each[1])
+    settings = [", ".join(f"{key}={value}" for key, value in setting.items()) for setting, _ in tried]
+    others = [f"{setting}: {_round(speed)}" for setting, (_, speed) in zip(settings, tried, strict=True)][1:]
+    return {
+        "Contender": title(contender),
+        "Seconds" if kind in _TIMED_IN_SECONDS else "Samples a second": _speed(name, record),
+        "First batch": shown("first_batch", "{:.2f} s".format),
+        "Memory": shown("memory", _size),
+        "Memory at a tenth of the rows": shown("memory_at_a_tenth", _size),
+        "Disk": shown("disk", _size),
+        "Build": shown("build_seconds", "{:.1f} s".format),
+        "Pays off": _break_even(record, measured.get("torch")),
+        "Bytes read": shown("read_ratio", "{:.2f}x".format),
+        "Classes in a batch": shown("classes_per_batch", "{:.1f}".format) if kind == "cold" else "",
+        "Output": shown("check", str),
+        "Best setting": "".join(settings[:1]) + (f" ({'; '.join(others)})" if others else ""),
+    }
+
+
+def _break_even(record, on_the_fly):
+    if not on_the_fly or "build_seconds" not in record:
+        return ""
+    saved = record["rows"] * (1 / rate(on_the_fly) - 1 / rate(record))
+    return f"epoch {math.ceil(record['build_seconds'] / saved)}" if saved > 0 else "never"
+
+
+def _spread(record):
+    return record["rows"] / max(record["seconds"]), record["rows"] / min(record["seconds"])
+
+
+def _speed(name, record):
+    seconds = record["seconds"]
+    if WORKLOADS[name].kind in _TIMED_IN_SECONDS:
+        return f"{median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})"
+    return "{} ({} to {})".format(*map(_round, (rate(record), *_spread(record))))
+
+
+def _round(value):
+    return f"{value / 1e6:.3g} M" if value >= 1e6 else f"{float(f'{value:.3g}'):,.0f}"
+
+
+def _size(size):
+    return f"{size / 2**20:,.0f} MiB" if size >= 10 << 20 else f"{size / 2**20:.1f} MiB"
+
+
+def _draw(results, path):
+    """A panel for each workload that compares rates, each on a linear scale of its own. False if there is none."""
+    from matplotlib.figure import Figure
+
+    panels = {
+        name: _measured(each) for name, each in results.items() if WORKLOADS[name].kind in ("load", "cold", "build")
+    }
+    panels = {name: measured for name, measured in panels.items() if measured}
+    if not panels:
+        return False
+    columns = min(3, len(panels))
+    lines = math.ceil(len(panels) / columns)
+    figure = Figure((4.4 * columns, 1.7 * lines + 0.5), layout="constrained")
+    figure.suptitle("Samples a second (median; lines span slowest to fastest)", fontsize=11)
+    for number, (name, measured) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(lines, columns, number)
+        ranked = sorted(measured, key=lambda contender: -rate(measured[contender]))
+        for place, contender in enumerate(ranked):
+            speed, (low, high) = rate(measured[contender]), _spread(measured[contender])
+            axes.barh(place, speed, 0.7, color="#1f6feb" if CONTENDERS[contender][1] == OURS else "#b1b8c0")
+            axes.plot([low, high], [place, place], color="black", linewidth=1)
+            axes.annotate(_round(speed), (high, place), (4, 0), textcoords="offset points", va="center", fontsize=9)
+        axes.set_yticks(range(len(ranked)), map(title, ranked), fontsize=9)
+        axes.set(xticks=[], xlim=(0, 1.25 * axes.get_xlim()[1]), ylim=(max(len(ranked), 4) - 0.5, -0.5))
+        axes.set_title(name, loc="left", fontsize=10, fontweight="bold")
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+    figure.savefig(path, dpi=110)
+    return True

@@ -1,0 +1,189 @@
+"""Running a workload: every contender and setting in a fresh process, one after another."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import checks, contenders, machine
+from benchmarks.job import Job
+from benchmarks.machine import NotRun
+from benchmarks.workloads import BATCH, OURS, WORKLOADS, rate
+
+_CHECKOUT = Path(__file__).parent.parent
+_LONGEST_TRIAL = 600
+
+
+class Failed(Exception):
+    """A contender crashed, or gave the wrong kind of output."""
+
+
+class Runner:
+    """Each method that a workload's `kind` names gives one contender's record."""
+
+    def __init__(self, sources, scratch, quick):
+        self._sources, self._scratch, self._quick = sources, scratch, quick
+        self._repeats = 1 if quick else 3
+        self._built = {}
+
+    def run(self, name, only):
+        """Yields each contender and its record."""
+        workload = WORKLOADS[name]
+        for contender in (each for each in (OURS, *workload.peers) if not only or each in only):
+            try:
+                if missing := contenders.missing(contender):
+                    raise NotRun(f"{missing} is not installed")
+                if contender == OURS:  # Its kernels are compiled once on a machine, not in each process.
+                    self._trial("warm_up", OURS, self._job(name, BATCH), self._empty("warm-up"))
+                rows = (contender == "torch" and workload.fly_rows) or workload.rows
+                job = self._job(name, max(2 * BATCH, rows // 32) if self._quick else rows)
+                yield contender, {"rows": job.rows} | getattr(self, workload.kind)(contender, job)
+            except NotRun as reason:
+                yield contender, {"problem": f"not run: {reason}"}
+            except Failed as reason:
+                yield contender, {"problem": f"failed: {reason}"}
+        # Later workloads share the peers' stores of photos; a cache of ours also holds its live steps.
+        for key in [key for key in self._built if key[0] == OURS or key[1] != "photos"]:
+            shutil.rmtree(self._built.pop(key)[0], ignore_errors=True)
+
+    def load(self, contender, job, **options):
+        store, built = self._store(contender, job)
+        options = {"epochs": 2 if self._quick else 3, "seconds": 0 if self._quick else 1.5} | options
+
+        def attempt(setting, best):
+            return {"rows": job.rows} | self._trial("load", contender, job, store, setting, best=best, **options)
+
+        record = _best(contenders.module(contender).settings(job.workload), attempt)
+        judged = _judged(job, record.pop("summary"))
+        return built | record | judged
+
+    def cold(self, contender, job):
+        limit = job.workload.memory_limit
+        with machine.memory_limit(limit) if limit else contextlib.nullcontext() as group:
+            epochs = 2 if limit or self._quick else 5
+            record = self.load(contender, job, cold=True, epochs=epochs, seconds=0, longest=4, group=group)
+        if record["read_ratio"] < 0.9:
+            raise NotRun("the files stayed in memory; put --work on a disk")
+        return record
+
+    def build(self, contender, job):
+        def attempt(setting, best=None):
+            record = self._trial("build", contender, job, self._empty("build"), setting)
+            return record | {"rows": job.rows, "seconds": [record["seconds"]]}
+
+        module = contenders.module(contender)
+        record = _best(module.build_settings(), attempt)
+        record["seconds"] += [attempt(record["setting"])["seconds"][0] for _ in range(self._repeats - 1)]
+        return record | self._read_back(contender, job, self._scratch / "build")
+
+    def growth(self, contender, job):
+        setting = contenders.module(contender).build_settings()[0]
+        small, large = (
+            self._trial("build", contender, each, self._empty("build"), setting)
+            for each in (self._job(job.name, job.rows // 10), job)
+        )
+        disk = machine.disk_size(self._scratch / "build")
+        self._empty("build")
+        return large | {"seconds": [large["seconds"]], "memory_at_a_tenth": small["memory"], "disk": disk}
+
+    def rebuild(self, contender, job):
+        store, built = self._store(contender, job)
+        trials = [self._trial("build", contender, job, store) for _ in range(self._repeats)]
+        seconds = [trial["seconds"] for trial in trials]
+        return built | trials[0] | {"seconds": seconds} | self._read_back(contender, job, store)
+
+    def startup(self, contender, job):
+        store, built = self._store(contender, job)
+        trials = [self._trial("load", contender, job, store) for _ in range(self._repeats)]
+        help_seconds = []
+        for _ in range(5):
+            started = time.perf_counter()
+            subprocess.run([sys.executable, "-m", OURS, "--help"], cwd=_CHECKOUT, capture_output=True, check=True)
+            help_seconds.append(time.perf_counter() - started)
+        times = {"seconds": [trial["first_batch"] for trial in trials], "help_seconds": help_seconds}
+        return built | times | {"memory": trials[0]["memory"]} | _judged(job, trials[0]["summary"])
+
+    def _job(self, name, rows):
+        return self._sources.provide(Job(name, rows, self._sources.folder))
+
+    def _empty(self, name):
+        shutil.rmtree(self._scratch / name, ignore_errors=True)
+        return self._scratch / name
+
+    def _store(self, contender, job):
+        """Where a contender's copy of the data is, and what it cost."""
+        builder = getattr(contenders.module(contender), "BUILDER", contender)
+        if not hasattr(module := contenders.module(builder), "build"):
+            return self._scratch, {}
+        key = builder, job.workload.data, job.rows, repr(job.workload.stored)
+        if key not in self._built:
+            store = self._empty(f"{builder}-{job.name}")
+            seconds = self._trial("build", builder, job, store, module.build_settings()[0])["seconds"]
+            machine.flush(store, evict=bool(job.workload.memory_limit))  # So that no write-back runs beside a trial.
+            self._built[key] = store, {"build_seconds": seconds, "disk": machine.disk_size(store)}
+        return self._built[key]
+
+    def _read_back(self, contender, job, store):
+        setting = contenders.module(contender).settings(job.workload)[0]
+        summary = self._trial("load", contender, job, store, setting)["summary"]
+        record = {"disk": machine.disk_size(store)} | _judged(job, summary)
+        shutil.rmtree(store)
+        return record
+
+    def _trial(self, action, contender, job, store, setting=None, group=None, **options):
+        """The answer of trial.py, and its peak memory."""
+        request = {"action": action, "contender": contender, "job": dataclasses.astuple(job), "store": store}
+        request = json.dumps(request | {"setting": setting or {}} | options, default=str)
+        answer, log = self._scratch / "answer.json", self._scratch / "log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.trial", request, answer],
+                cwd=_CHECKOUT,
+                stdout=output,
+                stderr=output,
+                process_group=0,
+                preexec_fn=group and (lambda: group.write_text(str(os.getpid()))),
+            )
+        memory = _watch(process)
+        if process.returncode:
+            print(log.read_text(errors="replace")[-3000:], file=sys.stderr)
+            raise Failed(f"{action} ended with status {process.returncode}")
+        return json.loads(answer.read_text()) | {"memory": memory}
+
+
+def _watch(process):
+    """Waits for a process, ends what it leaves behind, and gives the peak memory of its tree."""
+    peak, deadline = 0, time.perf_counter() + _LONGEST_TRIAL
+    try:
+        while process.poll() is None and (started := time.perf_counter()) < deadline:
+            busy = time.thread_time()
+            peak = max(peak, machine.tree_memory(process.pid))
+            pause = 50 * (time.thread_time() - busy)  # Looking takes 2% of a core.
+            time.sleep(min(max(0, started + pause - time.perf_counter()) + 0.01, 1))
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    return peak
+
+
+def _best(settings, attempt):
+    """The record of the fastest setting, with the rates of all."""
+    records = []
+    for setting in settings:
+        records.append(attempt(setting, max(map(rate, records), default=0)) | {"setting": setting})
+    return max(records, key=rate) | {"tried": [(record["setting"], rate(record)) for record in records]}
+
+
+def _judged(job, summary):
+    try:
+        check = checks.verdict(job, summary)
+    except ValueError as error:
+        raise Failed(str(error)) from None
+    return {"check": check, "layout": summary["layout"], "classes_per_batch": summary["classes_per_batch"]}

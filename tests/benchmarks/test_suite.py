@@ -1,0 +1,28 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+def test_a_partial_run_checks_its_batches_and_joins_the_earlier_results(tmp_path):
+    pytest.importorskip("matplotlib")
+    results = tmp_path / "quick-results"
+    results.mkdir()
+    earlier = {"rows": 1000, "seconds": [1e-9, 2e-9], "run": "earlier", "machine": "Another machine", "quick": False}
+    (results / "cpu.json").write_text(json.dumps({"table": {"loop": earlier}}))
+
+    command = [sys.executable, "-m", "benchmarks", "table", "--quick", "--only", "cachecomp", "--work", tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=240)
+
+    assert done.returncode == 0, done.stderr
+    records = json.loads((results / "cpu.json").read_text())["table"]
+    assert records["loop"] == earlier
+    assert (records["cachecomp"]["check"], records["cachecomp"]["layout"]) == ("bit-exact", ["int64 [2]", "int64 []"])
+    page = (results / "cpu.md").read_text()
+    assert "| 2x loop | 0.00x | missed, in separate runs |" in page
+    assert "| 100x torch |  | not run |" in page
+    assert str(tmp_path) not in page
+    assert (results / "cpu.png").read_bytes().startswith(b"\x89PNG")
