@@ -9,7 +9,7 @@ import click
 @click.argument("recipe", type=click.Path())
 @click.option("--split", "splits", metavar="NAME", multiple=True, help="Only this split; may be repeated.")
 @click.option(
-    "--seconds", type=click.FloatRange(0.01, 86400), default=10, show_default=True, help="Of timing, for each split."
+    "--seconds", type=click.FloatRange(0.01, 86400), default=20, show_default=True, help="Of timing, for each split."
 )
 @click.option("--batch-size", type=click.IntRange(1), help="Default: 256, or less for few or slow samples.")
 def bench(recipe: str, splits: tuple[str, ...], seconds: float, batch_size: int | None) -> None:

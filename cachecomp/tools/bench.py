@@ -51,7 +51,9 @@ class Result:
         yield f"  on the fly  {self._rate(best)}; num_workers={best.workers}, the best of {tried}"
         yield f"  cached      {self._rate(found.cached)}"
         yield f"  speed-up    {found.speed_up:,.{1 if found.speed_up >= 2 else 2}f}x"
-        estimate = " (an estimate from a trial on some samples, as the cache was built before)" * self.build_estimated
+        estimate = (
+            " (an estimate, as the cache existed; a real build may take a few times as long)" * self.build_estimated
+        )
         yield f"  build       {'about ' * self.build_estimated}{_time(self.build_seconds)}{estimate}"
         if (epoch := self.break_even_epoch) is None:
             yield "  break-even  never: the cache is no faster here"
@@ -73,7 +75,7 @@ def bench_recipe(
     path: str | os.PathLike[str],
     splits: Sequence[str] = (),
     *,
-    seconds: float = 10,
+    seconds: float = 20,
     batch_size: int | None = None,
     say: Callable[[str], None] = lambda text: None,
 ) -> Iterator[Result]:
@@ -96,7 +98,7 @@ def _bench(recipe: Recipe, name: str, seconds: float, batch_size: int | None, sa
     build_seconds = time.perf_counter() - started
     try:
         if built_before:
-            build_seconds = _estimate_build(recipe, name, cache, seconds / 10)
+            build_seconds = _estimate_build(recipe, name, cache, seconds / 20)
         comparison = compare(plain_dataset(recipe, name, cache), cache, seconds=seconds, batch_size=batch_size)
     except CacheError:
         raise

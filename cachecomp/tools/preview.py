@@ -80,7 +80,7 @@ def _cards(cache: Cache, samples: int, views: int, seed: int) -> list[Card]:
             own = [each for each in cache._pipelines if not each.members or set(each.members) & set(keys[:1])]
             cached, after = [s for each in own for s in each.cached], [s for each in own for s in each.live]
             stored = channels_first(fields[name].row(row)[None], fields[name].leaf)[0]
-            shown = [_picture(stored, cached)]
+            shown = [_restored(stored, cached)]
             for view, sample in enumerate(seen):
                 value = functools.reduce(operator.getitem, keys, sample)
                 leaf, array = encode(value[view % len(value)] if isinstance(value, tuple | list) else value)
@@ -88,9 +88,10 @@ def _cards(cache: Cache, samples: int, views: int, seed: int) -> list[Card]:
                     raise CacheError(
                         f"The live steps of {cache.path} turn {name!r} into {array.shape}, which is no image."
                     )
-                shown.append(_picture(channels_first(array[None], leaf)[0], cached + after))
+                shown.append(_restored(channels_first(array[None], leaf)[0], cached + after))
             facts = [f"#{row}", *[name] * (len(images) > 1), shape_text(stored.shape[1:])]
-            cards.append(Card(f"{label}  ({', '.join(facts)})".strip(), shown))
+            pictures = [_picture(values, shown[0], stored.dtype == np.uint16) for values in shown]
+            cards.append(Card(f"{label}  ({', '.join(facts)})".strip(), pictures))
     return cards
 
 
@@ -111,18 +112,24 @@ def _label(value: NDArray[Any], classes: list[Any] | None) -> str:
     return f"{value.item():.6g}" if value.dtype.kind == "f" else str(class_name(classes, value.item()))
 
 
-def _picture(planes: NDArray[Any], steps: Sequence[Step]) -> Image.Image:
-    """`steps` are those that made it."""
-    values = np.nan_to_num(planes.astype(np.float32), posinf=0, neginf=0) / full_scale(planes.dtype)
+def _restored(planes: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any]:
+    """As floats, with each Normalize among the `steps` that made it undone."""
+    values: NDArray[Any] = np.nan_to_num(planes.astype(np.float32), posinf=0, neginf=0) / full_scale(planes.dtype)
     for step in reversed(steps):
         if step.name == "Normalize" and step.api != "user":
             mean, std = (np.array(step.args[key], np.float32).reshape(-1, 1, 1) for key in ("mean", "std"))
             if {len(mean), len(std)} <= {1, len(values)}:
                 values = values * std + mean
-    low, high = np.percentile(values, [25, 75]) if values.size else (0, 1)
-    # Noise may push a few values out of 0..1. Depths and the like lie far outside, or use little of 16 bits.
-    if (low < -0.25 or high > 1.25 or values.max() > 16 or planes.dtype == np.uint16) and np.ptp(values):
-        values = (values - values.min()) / np.ptp(values)
+    return values
+
+
+def _picture(values: NDArray[Any], stored: NDArray[Any], deep: bool) -> Image.Image:
+    """Noise may push a few values out of 0..1. Depths lie far outside, and scans use little of their 16 bits."""
+    low, middle, high = np.percentile(values, [25, 50, 75])
+    if deep or low < -0.25 or high > 1.25 or values.max() > 16:
+        # The stored image's range, if it fits, so that padding does not change the contrast.
+        guide = stored if stored.min() <= middle <= stored.max() and np.ptp(stored) > 1e-6 else values
+        values = (values - guide.min()) / (np.ptp(guide) or 1)
     pixels = (values.clip(0, 1) * 255).round().astype(np.uint8).transpose(1, 2, 0)
     image = Image.fromarray(pixels[..., 0] if len(values) == 1 else pixels)
     image.thumbnail((TILE, TILE), Image.Resampling.LANCZOS)

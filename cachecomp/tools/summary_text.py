@@ -49,7 +49,8 @@ def _field_lines(name: str, field: dict[str, Any]) -> Iterator[str]:
         yield f"  mean: [{mean}], std: [{std}] ({source}, {scale})"
     if classes := field.get("classes"):
         counts = [each["count"] for each in classes]
-        yield f"  {len(classes):,} class{'es' * (len(classes) > 1)}, of {min(counts):,} to {max(counts):,} samples:"
+        spread = f"classes, of {min(counts):,} to {max(counts):,} samples" if len(classes) > 1 else "class"
+        yield f"  {len(classes):,} {spread}:"
         width = len(f"{max(counts):,}")
         yield from _shortened([f"    {each['count']:{width},}  {each['name']}" for each in classes], "    ")
 

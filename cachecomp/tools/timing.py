@@ -68,7 +68,7 @@ def measure(loader: Iterable[Any], seconds: float, *, samples: int, batch_size: 
     return Rate(count, now - started, workers)
 
 
-def compare(dataset: Any, cache: Cache, *, seconds: float = 10, batch_size: int | None = None) -> Comparison:
+def compare(dataset: Any, cache: Cache, *, seconds: float = 20, batch_size: int | None = None) -> Comparison:
     """Time torch's DataLoader on `dataset`, and ours on its `cache`, shuffled, for about `seconds` in all."""
     stream = isinstance(dataset, data.IterableDataset)
     most = min(cores(), _MOST_WORKERS)
@@ -116,4 +116,4 @@ def _fitting_batch_size(dataset: Any, most: int, seconds: float) -> int:
         if time.perf_counter() - started > seconds / 4:
             break
     each = (time.perf_counter() - started) / max(1, count)
-    return power_of_two(min(_BATCH_SIZE, most, seconds / 4 / max(each, 1e-9)))
+    return power_of_two(min(_BATCH_SIZE, most, seconds / 3 / max(each, 1e-9)))

@@ -192,6 +192,17 @@ def test_a_bad_table_gets_its_cause(tmp_path, content, cause):
     assert cause in run("init", "t.csv", fails=True).output
 
 
+@pytest.mark.parametrize(
+    ("text", "remedy"), [("x\n1\n\n3\n", "blank_rows: skip"), ('text\ty\n"a, b"\t0\nc d\t1\ne f\t1\n', "quote: none")]
+)
+def test_an_ambiguous_table_gets_a_recipe_that_builds_once_the_user_has_chosen(tmp_path, text, remedy):
+    (tmp_path / "t.csv").write_text(text)
+    assert remedy in run("init", "t.csv", fails=True).output
+    with open("t.yaml", "a") as recipe:
+        recipe.write(f"    {remedy}\n")
+    assert len(cachecomp.build("t.yaml")["train"]) == len(text.strip().replace("\n\n", "\n").splitlines()) - 1
+
+
 def test_a_bad_folder_gets_its_cause(tmp_path):
     (tmp_path / "data" / "empty").mkdir(parents=True)
     assert "Did you mean 'data'" in run("init", "dato", fails=True).output

@@ -85,7 +85,7 @@ class Fields:
         if column.missing == column.rows:
             return self._leave_out(column, "it is empty")
         if column.stray:
-            return self._leave_out(column, f"it has numbers, but {column.stray}")
+            return self._leave_out(column, f"it seemed to be numeric, but {column.stray}")
         if names_images(column):
             return "file"
         if many and self._label and _tells_the_same(column, self._label):

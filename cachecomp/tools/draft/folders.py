@@ -37,6 +37,8 @@ def draft_folder(page: Page, root: Path) -> None:
         if first and (strange := sorted(set(split.classes) - set(first.classes))):
             warning = f"{name} gets no labels: it has the folder {flow(strange[0])}, which {first.root.name} lacks."
             splits[name] = replace(split, classes=[], warning=warning)
+    if not first and (table := min(root.glob("*.[ct]sv"), default=None)):
+        page.warn(0, f"The images have no class folders. If {table.name} holds their labels, run `init` on that file.")
     if first and (empty := sorted(set(range(len(first.classes))) - set(first.listing.labels))):
         page.obstacle = f"{first.root / first.classes[empty[0]]} holds no images, yet would count as a class. Move it."
     pictures = Pictures.of_files([path for split in splits.values() for path in split.listing.paths])

@@ -67,6 +67,8 @@ def _usual_width(rows: Rows) -> tuple[int, float]:
 
 
 def _is_header(first: list[str], body: Rows) -> bool:
+    if not body:
+        return not any(map(NUMERAL.fullmatch, first))
     columns = [
         [cell.strip() for cell in cells if cell.strip().lower() not in MISSING] for cells in zip(*body, strict=True)
     ]

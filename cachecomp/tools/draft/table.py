@@ -1,6 +1,7 @@
 """The recipe for a table, tried on the table itself."""
 
 import collections
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,23 @@ import msgspec
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table import Table
+from cachecomp.sources.table.header import Header
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec
 from cachecomp.text import counted
 from cachecomp.tools.draft.fields import Fields
 from cachecomp.tools.draft.folders import FEWEST_TO_PART, PARTS
 from cachecomp.tools.draft.outline import outline
 from cachecomp.tools.draft.page import Page, flow
-from cachecomp.tools.draft.survey import survey
+from cachecomp.tools.draft.survey import Column, survey
 
 Specs = dict[str, dict[str, Any]]
 Parts = dict[str, tuple[float, float]]
+_DOUBTS = {"quote": "none", "blank_rows": "skip"}
 
 
 def draft_table(page: Page, path: Path, label: str | None, encoding: str) -> None:
     keys, names = outline(path, encoding)
-    header, columns = survey(path, keys, names)
+    header, columns = _survey(path, keys, names)
     fields = Fields(page, path, header, columns, label)
     keys = {"csv": page.path(path)} | keys
     parts = _choose_parts(page, fields.specs, keys, columns[0].rows)
@@ -53,6 +56,18 @@ def draft_table(page: Page, path: Path, label: str | None, encoding: str) -> Non
             page.put(2, "part", list(parts[name]), "A fifth of the rows is held out, chosen by their content.")
         if fields.pictures:
             fields.pictures.write_steps(page, 2, training=name == "train")
+
+
+def _survey(path: Path, keys: dict[str, Any], names: list[str]) -> tuple[Header, list[Column]]:
+    """Where only the user can say how to read the file, either way will do here: they need a recipe to say it in."""
+    try:
+        return survey(path, keys, names)
+    except CacheError as error:
+        for key, value in _DOUBTS.items():
+            if f"`{key}: {value}`" in str(error):
+                with contextlib.suppress(CacheError):
+                    return survey(path, keys | {key: value}, names)
+        raise
 
 
 def _choose_parts(page: Page, specs: Specs, keys: dict[str, Any], rows: int) -> Parts:
