@@ -1,8 +1,12 @@
 """What many tests share: small image folders, and comparing samples and batches exactly."""
 
+import json
+import os
+import socket
 import subprocess
 import sys
 import textwrap
+import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -72,3 +76,44 @@ def run_python(code, *args, **options):
     done = subprocess.run(python(code, *args), capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def manifest_of(root):
+    return json.loads((root / "manifest.json").read_text())
+
+
+def folder_of(root):
+    return root / "generations" / manifest_of(root)["generation"]
+
+
+def shards_of(root, field="image"):
+    return [folder_of(root) / shard["path"] for shard in manifest_of(root)["fields"][field]["shards"]]
+
+
+def flip_a_bit(path):
+    """As a disk would: the size and the time stay."""
+    stat, data = path.stat(), bytearray(path.read_bytes())
+    data[len(data) // 3] ^= 1
+    path.write_bytes(data)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+def cli(*args):
+    from click.testing import CliRunner
+
+    from cachecomp.cli import main
+
+    return CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from cachecomp.compiler.plan import Plan
 from cachecomp.compiler.producer import Producer
-from cachecomp.compiler.watch import Watch, drew
 from cachecomp.errors import CacheError
 from cachecomp.sources.source import Loaded
 from cachecomp.store.block import Block
@@ -74,14 +73,11 @@ class _Column:
 
 def write_columns(plan: Plan, keep: NDArray[np.bool_] | None, advance: Callable[[int], object]) -> dict[str, Written]:
     """`keep` has an entry for each of the source's rows, where row sets tell how many there are."""
-    watch = Watch(plan.source.own_code) if plan.source.own_code else None
     columns: dict[str, _Column] = {}
     start = 0
     with contextlib.ExitStack() as stack:
         for chunk in plan.source.columns():
             count = len(next(iter(chunk.values()), ()))
-            if watch and watch.saw_a_draw():
-                raise drew(f"some sample up to sample {start + count - 1}")
             if keep is not None and start + count > len(keep):
                 raise CacheError("The source changed while it was being read. Build again.")
             for name, rows in chunk.items():

@@ -42,6 +42,8 @@ class Document:
         self._lines.setdefault(place, node.start_mark.line + 1)
         if len(self._lines) > _MOST_VALUES:
             raise self.error((), f"it holds more than {_MOST_VALUES:,} values, which is the limit")
+        if node.tag not in self._loader.yaml_constructors:
+            raise self.error(place, f"the tag {node.tag} is not understood. If this is text, put it in quotes")
         if isinstance(node, yaml.SequenceNode):
             return [self._data(each, (*place, number), text) for number, each in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):

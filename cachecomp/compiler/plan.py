@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
+import PIL
 import xxhash
 
 from cachecomp.compiler.producer import Producer
@@ -16,7 +17,7 @@ from cachecomp.compiler.rowwork import RowWork, Schedule
 from cachecomp.errors import CacheError, suggest
 from cachecomp.kernels.ops import Ints
 from cachecomp.sources.files import pillow_settings
-from cachecomp.sources.source import Source, digest, digest_of_paths
+from cachecomp.sources.source import RowSet, Source, digest, digest_of_paths
 from cachecomp.steps.cut import cut
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.recognise import flatten
@@ -90,6 +91,17 @@ def cut_pipelines(source: Source, options: Options) -> list[Pipeline]:
     return result
 
 
+def _cached_steps(pipelines: Sequence[Pipeline]) -> str:
+    records = [each.record() for each in pipelines if each.cached or each.max_short_side]
+    return digest([(each.members, each.keywords, each.cached, each.max_short_side) for each in records])
+
+
+def _resampler(pipelines: Sequence[Pipeline]) -> str:
+    """Releases of Pillow order the two passes of a resize differently, which changes pixels."""
+    resizes = any(each.max_short_side or any(step.name == "Resize" for step in each.cached) for each in pipelines)
+    return PIL.__version__.rpartition(".")[0] if resizes else ""
+
+
 class Plan:
     """Making one reads the source's listing and the previous build. It writes nothing."""
 
@@ -99,25 +111,21 @@ class Plan:
         self.previous = previous = output.current()
         self.damaged = {s.path for s in integrity.damaged(previous, integrity.touched(previous))} if previous else set()
         self._skipping = digest(options.on_error, pillow_settings() if options.on_error == "skip" else None)
-        self.work: dict[str, RowWork] = {}
-        for name, rowset in source.rowsets.items():
-            producer = Producer(name, rowset.load, self.pipelines_of(name), options.on_error == "skip")
-            planar = source.given == "unknown" and [each.members for each in producer.pipelines if each.takes_pixels]
-            method = digest(name, rowset.method, self._cached_steps(producer.pipelines), options.version, planar)
-            work = self.work[name] = RowWork(
-                rowset, producer, method, options.format, output.work, previous, self.damaged
-            )
-            made = previous and previous.manifest.made.get(name)
-            if (
-                previous
-                and made
-                and made.method == method
-                and previous.manifest.identity.get(_SKIPPING) == self._skipping
-            ):
-                work.faults |= {each.key: each.reason for each in previous.manifest.skipped if each.field == name}
-            if options.on_error != "skip":
-                work.faults = {}
-            work.identify()
+        self.work = {name: self._row_work(name, rowset) for name, rowset in source.rowsets.items()}
+
+    def _row_work(self, name: str, rowset: RowSet) -> RowWork:
+        options, pipelines, previous = self.options, self.pipelines_of(name), self.previous
+        planar = self.source.given == "unknown" and [each.members for each in pipelines if each.takes_pixels]
+        method = digest(name, rowset.method, _cached_steps(pipelines), _resampler(pipelines), options.version, planar)
+        producer = Producer(name, rowset.load, pipelines, options.on_error == "skip")
+        work = RowWork(rowset, producer, method, options.format, self.output.work, previous, self.damaged)
+        if not producer.skip:
+            work.faults = {}
+        elif previous and previous.manifest.identity.get(_SKIPPING) == self._skipping:
+            same = name in previous.manifest.made and previous.manifest.made[name].method == method
+            work.faults |= {each.key: each.reason for each in previous.manifest.skipped if same and each.field == name}
+        work.identify()
+        return work
 
     @property
     def label(self) -> str:
@@ -132,18 +140,12 @@ class Plan:
         ]
         return [dataclasses.replace(each, members=()) for each in within]
 
-    @staticmethod
-    def _cached_steps(pipelines: Any) -> str:
-        records = [each.record() for each in pipelines]
-        return digest(
-            [(r.members, r.keywords, r.cached, r.max_short_side) for r in records if r.cached or r.max_short_side]
-        )
-
     @property
     def identity(self) -> dict[str, str]:
         """Until the build has run, it may rest on keys that are not yet known, and then equals no other."""
         identity = self.source.identity | {
-            "the cached steps": self._cached_steps(self.pipelines),
+            "the cached steps": _cached_steps(self.pipelines),
+            "Pillow's version": _resampler(self.pipelines),
             LIVE_STEPS: digest([each.record() for each in self.pipelines]),
             "the format": f"{self.options.format} {self.options.compression or ''}".strip(),
             "the version": digest(self.options.version),

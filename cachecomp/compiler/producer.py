@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.compiler.fused import Fused
-from cachecomp.compiler.watch import Watch, differs, drew
 from cachecomp.errors import BadSample, CacheError
 from cachecomp.sources.files import Decoder, content_key
 from cachecomp.sources.source import Load, index_key
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
+from cachecomp.steps.watch import Watch, differs, drew
 from cachecomp.store.leaf import Leaf, planar
 from cachecomp.store.structure import Layout, dissect, member_node
 
@@ -112,7 +112,9 @@ class Producer:
             for pipeline, calls in self._calls:
                 value = pipeline.apply(calls, value)
         except Exception as error:
-            raise CacheError(f"A cached step failed on {where}: {error!r}") from error
+            raise CacheError(
+                f"A cached step failed on {where}: {error!r}. Check its arguments and its place."
+            ) from error
         return value
 
     def _dissect(self, value: Any, where: str) -> Arrays:

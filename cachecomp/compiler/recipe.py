@@ -115,12 +115,12 @@ class Recipe:
             raise error((*place, key), f"`{key}` is for image fields, and this table has none")
         return split
 
-    def _reference(self, name: str, kind: str) -> Split:
+    def _reference(self, kind: str) -> Split:
         """The split that labels, vocabularies and statistics come from."""
         alike = [each for each, split in self.splits.items() if getattr(split, kind)]
         chosen = next((each for each in (self._top.fit_on, "train") if each in alike), None)
         if chosen is None and kind == "csv" and len(alike) > 1:
-            raise self._document.error(("splits", name), "no split is named train: say which to fit on, with `fit_on`")
+            return Split()  # A field that needs fitting then asks for `fit_on`.
         return self.splits[chosen or alike[0]]
 
     def options(self, name: str, base: Options) -> Options:
@@ -142,7 +142,7 @@ class Recipe:
             return from_dataset(self.dataset(name), split.version, split_transforms)
         if split.csv:
             sample = split.sample or self._top.sample
-            return from_table(self.fields, split, self._reference(name, "csv"), self.folder.resolve(), sample)
+            return from_table(self.fields, split, self._reference("csv"), self.folder.resolve(), sample)
         try:
             return self._folder(name, split)
         except CacheError as error:
@@ -161,7 +161,7 @@ class Recipe:
         classes = imagefolder.classes_in(root) if split.imagefolder else None
         reference = root
         if classes and not split.omit:
-            reference = self._path(self._reference(name, "imagefolder").imagefolder or "")
+            reference = self._path(self._reference("imagefolder").imagefolder or "")
             own, classes = classes, imagefolder.classes_in(reference)
             for each in sorted(set(own) - set(classes)):
                 remedy = f"Add it there, or take it away here. {suggest(each, classes)}"

@@ -41,7 +41,7 @@ def pipeline(document: Document, place: Place, entries: Any) -> list[Any]:
 
 
 def _step(document: Document, place: Place, entry: Any) -> Any:
-    if isinstance(entry, list):
+    if isinstance(entry, list) and entry:
         return torchvision_classes("v2")["Compose"](pipeline(document, place, entry))
     if not isinstance(entry, str | dict) or (isinstance(entry, dict) and len(entry) != 1):
         raise document.error(place, "a step is `Name` or `Name: {argument: value}`. Indent its arguments further")

@@ -57,9 +57,10 @@ def _pipeline_lines(plan: Plan, pipeline: Pipeline, stored: dict[str, Stored]) -
     shrink = [f"shrink to a short side of {pipeline.max_short_side} (lossy)"] * bool(pipeline.max_short_side)
     decode = ["decode"] * (pipeline.primary and any(isinstance(w.rowset.load, Decoder) for w in plan.work.values()))
     yield f"  cached  {', '.join([*decode, *shrink, *map(str, pipeline.cached)]) or 'the samples as they are'}"
-    for step, treatment in zip(pipeline.live, _treatments(plan, pipeline, stored), strict=True):
+    ways = _treatments(plan, pipeline, stored)
+    for step, reason, treatment in zip(pipeline.live, why_live(pipeline.live), ways, strict=True):
         how = "runs per sample, which is slow" if treatment == "per sample" else treatment
-        yield f"  live    {step} ({why_live(step)}): {how}"
+        yield f"  live    {step} ({reason}): {how}"
 
 
 def _treatments(plan: Plan, pipeline: Pipeline, stored: dict[str, Stored]) -> Sequence[str]:
@@ -78,7 +79,8 @@ def _work_lines(plan: Plan) -> Iterator[str]:
     if plan.is_current:
         yield "  work    none: it is up to date"
         return
-    changes = [each for each in plan.changes if each != LIVE_STEPS or "the cached steps" not in plan.changes]
+    implied = (LIVE_STEPS, "Pillow's version") if "the cached steps" in plan.changes else ()
+    changes = [each for each in plan.changes if each not in implied]
     if UNVOUCHED in changes:
         yield f"  changed cannot be told for {UNVOUCHED}"
     elif changes:

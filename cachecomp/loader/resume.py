@@ -75,6 +75,7 @@ class Position:
     def __init__(self) -> None:
         self._progress = Progress()
         self._loaded: dict[str, Any] | None = None
+        self._begun_from: dict[str, Any] | None = None  # The loaded state, between epochs, that this epoch began at.
 
     def save(self, loader: data.DataLoader[Any]) -> dict[str, Any]:
         if self._loaded:
@@ -95,6 +96,9 @@ class Position:
     def begin(self, loader: data.DataLoader[Any]) -> Iterator[Progress]:
         """The progress of the epoch that comes now. Within, a resumed one has the generators as they then began."""
         randomness, loaded, self._loaded = _Randomness(loader), self._loaded, None
+        if not loaded and not self._progress.handed and not self._progress.finished:
+            loaded = self._begun_from  # Lightning makes an iterator after loading, and drops it unused.
+        self._begun_from = None
         last = Progress(**loaded["progress"]) if loaded else self._progress
         if loaded and not last.finished:
             self._progress = last
@@ -105,6 +109,7 @@ class Position:
             return
         if loaded:
             randomness.restore(loaded["now"])
+            self._begun_from = loaded
         epoch = last.epoch + 1 if loader.persistent_workers else 0
         self._progress = Progress(last.seed, epoch, randomness.save(), finished=False)
         yield self._progress

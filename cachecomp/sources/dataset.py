@@ -19,6 +19,7 @@ from cachecomp.steps.cut import Input
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.rng import is_generator
+from cachecomp.steps.watch import Watch, drew
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import encode, is_plain
 from cachecomp.store.structure import Group, Key
@@ -85,7 +86,6 @@ def from_dataset(dataset: Any, version: str | int | None, split: bool = True) ->
             raise CacheError("The dataset is empty, so there is nothing to build.")
         example, source.columns = first[""][0], lambda: itertools.chain([first], stream)
         source.estimate = lambda: (len(dataset) if hasattr(dataset, "__len__") else None, 0)
-        source.own_code = load.own_code
     else:
         source.rowsets[""] = RowSet(range(len(dataset)), load, digest(identity, load.uses))
         example = _first_readable(load) if example is None else example
@@ -129,15 +129,24 @@ def _first_readable(load: Indexed) -> Any:
 
 
 def _stream(load: Indexed) -> Iterator[dict[str, list[Any]]]:
-    samples = iter(load.dataset)
-    rows, wanted = [], 1  # The first comes alone, for a look at its structure.
-    while (sample := load.read(lambda: next(samples, _END))) is not _END:
-        rows.append(copy.deepcopy(sample))  # A dataset may fill one buffer again for each sample.
-        if len(rows) == wanted:
-            yield {"": rows}
-            rows, wanted = [], _STREAM_ROWS
-    if rows:
+    watch, samples, done = Watch(load.own_code), iter(load.dataset), 0
+    for wanted in itertools.chain([1], itertools.repeat(_STREAM_ROWS)):  # The first comes alone, for a look at it.
+        rows: list[Any] = []
+        try:
+            while len(rows) < wanted and (sample := load.read(lambda: next(samples, _END))) is not _END:
+                rows.append(copy.deepcopy(sample))  # A dataset may fill one buffer again for each sample.
+        except CacheError:
+            raise
+        except Exception as error:
+            place = f"sample {done + len(rows)}"
+            raise CacheError(f"The dataset failed at {place}: {error!r}. An iterable cannot skip it.") from error
+        done += len(rows)
+        if watch.saw_a_draw():
+            raise drew(f"its way to sample {done}")
+        if not rows:
+            return
         yield {"": rows}
+        watch.saw_a_draw()
 
 
 def _with_primary(pipelines: list[Pipeline], example: Any) -> tuple[list[Pipeline], Input]:

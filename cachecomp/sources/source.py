@@ -55,7 +55,6 @@ class Source:
     estimate: Callable[[], tuple[int | None, int]] = lambda: (None, 0)  # The columns' rows and bytes.
     facts: Callable[[], dict[str, Any]] = dict  # For the manifest: classes, class_to_idx, targets, fitted.
     notes: list[str] = field(default_factory=list)
-    own_code: Sequence[Any] = ()  # The user's objects that `columns` runs.
 
 
 def index_key(index: int) -> bytes:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from cachecomp.errors import CacheError
 from cachecomp.sources.files import Decoder
 from cachecomp.sources.imagefolder import files_rowset
@@ -19,7 +21,9 @@ def from_table(
     fields: dict[str, FieldSpec], split: CsvOptions, fit_on: CsvOptions, folder: Path, sample: Sequence[str] | None
 ) -> Source:
     """`sample` names the members of a tuple; without it a sample is a dict."""
-    fields = {name: field for name, field in fields.items() if sample is None or name in (*sample, *split.omit)}
+    # Omitted rather than dropped, so that a pattern such as "*" still leaves their columns alone.
+    unused = tuple(name for name in fields if sample is not None and name not in sample)
+    split, fit_on = (msgspec.structs.replace(each, omit=(*each.omit, *unused)) for each in (split, fit_on))
     table = Table(fields, split, fit_on, folder)
     nodes: dict[str, Node] = {}
     leaves: dict[str, Leaf] = {}

@@ -19,10 +19,13 @@ def is_storable(step: Step) -> bool:
     return bool(step.args.get("cached")) if step.api == "user" else step.name in _DETERMINISTIC
 
 
+def _storable_length(steps: Sequence[Step]) -> int:
+    return next((place for place, step in enumerate(steps) if not is_storable(step)), len(steps))
+
+
 def cut(steps: Sequence[Step], given: Input) -> tuple[list[Step], list[Step]]:
     """Cut at the first random or unknown step, but leave a closing conversion live: pixels then stay uint8."""
-    end = next((place for place, step in enumerate(steps) if not is_storable(step)), len(steps))
-    start = end
+    start = end = _storable_length(steps)
     while start and (_is(steps[start - 1], _CONVERSIONS) or _is(steps[start - 1], {"CenterCrop"})):
         start -= 1
     while start < end and not _is(steps[start], _OPENS_CONVERSION):
@@ -49,9 +52,17 @@ def _is(step: Step, names: set[str]) -> bool:
     return step.api != "user" and step.name in names
 
 
-def why_live(step: Step) -> str:
-    if is_storable(step):
-        return "a conversion, left to loading so that pixels stay uint8" if step.name in _CONVERSIONS else "follows one"
-    if step.api == "user":
-        return "unknown; if it is deterministic, cached() stores its result"
-    return "would multiply the size" if step.name in ("FiveCrop", "TenCrop") else "random"
+def why_live(live: Sequence[Step]) -> list[str]:
+    """The reason for each live step."""
+    end = _storable_length(live)
+    reasons = ["left to loading, so that pixels stay uint8"] * end
+    for step in live[end : end + 1]:
+        if step.api == "user":
+            more = len(cut([Step("", "user", {"cached": True}), *live[end + 1 :]], "8-bit")[0]) - 1
+            gain = f"it and the {more} after it" if more else "it"
+            reasons.append(f"unknown; if it is deterministic, cached() would store {gain}")
+        else:
+            reasons.append("would multiply the size" if step.name in ("FiveCrop", "TenCrop") else "random")
+    for step in live[end + 1 :]:
+        reasons.append("random" if step.api != "user" and not is_storable(step) else f"after {live[end].name}")
+    return reasons

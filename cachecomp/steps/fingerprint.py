@@ -162,5 +162,5 @@ def release_of(module: str | None) -> str | None:
     top = (module or "").partition(".")[0]
     path = getattr(sys.modules.get(module or ""), "__file__", None)
     if top == "cachecomp" or (top != "__main__" and (_installed(path) if path else top in sys.stdlib_module_names)):
-        return f"{module} {'' if top == 'cachecomp' else getattr(sys.modules.get(top), '__version__', '')}"
+        return f"{module} {getattr(sys.modules.get(top), '__dict__', {}).get('__version__', '')}"
     return None

@@ -21,7 +21,10 @@ _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", 
 
 def is_cache(folder: Path) -> bool:
     """Whether cachecomp has written, or begun to write, a cache here."""
-    return (folder / WORK).is_dir() or ((folder / GENERATIONS).is_dir() and (folder / MANIFEST).is_file())
+    try:
+        return (folder / WORK).is_dir() or bool(read_manifest(folder))
+    except CacheError as error:
+        return isinstance(error, NewerFormat)
 
 
 def refuse_foreign(folder: Path, ours: Callable[[Path], bool] = lambda entry: False) -> None:
@@ -54,9 +57,9 @@ class Output:
         try:
             generation = Generation(self.root)
             return None if generation.manifest.compression else generation
-        except CacheError as error:
-            if isinstance(error, NewerFormat) or ((self.root / MANIFEST).exists() and not self.work.is_dir()):
-                raise
+        except NewerFormat:
+            raise
+        except CacheError:
             return None
 
     @contextlib.contextmanager
@@ -112,6 +115,9 @@ class Output:
             if folder.name != keep and not folder.is_symlink():
                 with contextlib.suppress(CacheError, OSError):
                     _remove_unread(folder)
+                for empty, _, _ in os.walk(folder, topdown=False) if not (folder / MANIFEST).exists() else ():
+                    with contextlib.suppress(OSError):
+                        os.rmdir(empty)
 
 
 def _remove_unread(folder: Path) -> None:
@@ -129,9 +135,6 @@ def _remove_unread(folder: Path) -> None:
         if sys.platform == "win32":
             lease.close()
         (folder / MANIFEST).unlink()
-    for each in sorted(folders, reverse=True):
-        with contextlib.suppress(OSError):
-            each.rmdir()
 
 
 def flush(path: Path | str) -> None:

@@ -101,27 +101,25 @@ class Remote:
         return is_intact()
 
     def _download(self, path: str, partial: Path) -> bool:
-        with open(partial, "ab") as file:
-            failures, size = 0, None
-            while size is None or file.tell() < size:
-                try:
-                    size = self.fs.size(path) if size is None else size
-                    data = (
-                        self.fs.cat_file(path, file.tell(), min(file.tell() + _RANGE, size))
-                        if file.tell() < size
-                        else b""
-                    )
-                except FileNotFoundError:
-                    return False
-                except Exception as error:
-                    failures += 1
-                    if failures == _ATTEMPTS or isinstance(error, PermissionError):
-                        raise
-                    time.sleep(0.1 * 2**failures)
-                    continue
-                if not file.write(data):
-                    break
+        try:
+            size = _retried(self.fs.size, path)
+            with open(partial, "ab") as file:
+                for start in range(file.tell(), size, _RANGE):
+                    file.write(_retried(self.fs.cat_file, path, start=start, end=min(start + _RANGE, size)))
+        except FileNotFoundError:
+            return False
         return True
+
+
+def _retried(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    for attempt in range(1, _ATTEMPTS):
+        try:
+            return call(*args, **named)
+        except (FileNotFoundError, PermissionError):
+            raise
+        except Exception:
+            time.sleep(0.1 * 2**attempt)
+    return call(*args, **named)
 
 
 def zstd() -> Any:

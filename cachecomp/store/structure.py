@@ -80,7 +80,7 @@ def _open(value: Any) -> tuple[Group, Sequence[Any]] | None:
         settings = {"canvas_size": list(map(int, value.canvas_size))}
         if kind == "BoundingBoxes":
             settings |= {"format": value.format.name, "clamping_mode": value.clamping_mode}
-        return Group(kind, (), ("data", *settings)), [value, *settings.values()]
+        return Group(kind, (), ("data", *settings)), [value.numpy(force=True), *settings.values()]
     if hasattr(value, "getpalette") and value.mode == "P":
         # In a list, the transparency has one type for all rows.
         members = [np.asarray(value), bytes(value.getpalette() or ()), [value.info.get("transparency")]]
