@@ -1,5 +1,6 @@
 """Runs the live steps of an image field on the CPU, for many samples at once."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from cachecomp.kernels.cpu.erase import erase
 from cachecomp.kernels.cpu.spare import spare
 from cachecomp.kernels.cpu.view import gather
 from cachecomp.kernels.cpu.warp import warp
-from cachecomp.kernels.ops import Blur, Channels, Colour, Rows, View, Warp
+from cachecomp.kernels.ops import Blur, Channels, Colour, Conversion, Rows, View, Warp
 from cachecomp.steps.draws import Draws
 from cachecomp.steps.lowering import MOST_CHANNELS, Lowered, Lowering
 from cachecomp.steps.sketch import Shape, columns
@@ -54,7 +55,7 @@ class ImageProgram:
         work = self.lowering.lower(rows.shapes, draws)
         result, out = self._allocate(len(rows.addresses), work.shape, allocate)
         if work.stages:
-            self._run_stages(rows, work, out)
+            self._run_stages(rows, work, out, work.conversion, self.channels_last)
         elif work.shape[0] > MOST_CHANNELS:
             gather(_as_one_plane(rows), None, _as_one_plane(out))
         else:
@@ -62,6 +63,22 @@ class ImageProgram:
         for stage in work.erases:
             erase(out, stage, self.channels_last)
         return result
+
+    def levels(self, rows: Rows, work: Lowered, allocate: Allocate) -> tuple[torch.Tensor, Rows]:
+        """The stages and the view alone: planar uint8 images of equal size, still to be converted and erased."""
+        count = len(rows.addresses)
+        block = allocate((count, *work.shape), torch.uint8)
+        out = Rows(_spaced(block.data_ptr(), math.prod(work.shape), count), columns(count, np.int64, *work.shape))
+        self._run_stages(rows, work, out, None, False)
+        return block, out
+
+    @property
+    def has_stages(self) -> bool:
+        """Whether the steps take more than one pass. That depends on no sample."""
+        try:
+            return bool(self.lowering.lower(np.empty((0, 3), np.int64), Draws(0, np.empty(0, np.int64))).stages)
+        except Exception:  # The steps refuse every sample, and will say so when they get one.
+            return True
 
     def _allocate(self, count: int, shape: Shape, allocate: Allocate) -> tuple[Images, Rows]:
         shapes, dtype = columns(count, np.int64, *shape), self.lowering.dtype
@@ -79,7 +96,9 @@ class ImageProgram:
             addresses = (block.data_ptr() + (lengths.cumsum() - lengths) * dtype.itemsize).astype(np.uint64)
         return result, Rows(addresses, shapes, block)
 
-    def _run_stages(self, rows: Rows, work: Lowered, out: Rows) -> None:
+    def _run_stages(
+        self, rows: Rows, work: Lowered, out: Rows, conversion: Conversion | None, channels_last: bool
+    ) -> None:
         """Each sample of a chunk has a slot in two buffers. A View goes from one to the other; the rest stay put."""
         count = len(rows.addresses)
         stages: list[tuple[Any, Any]] = [(stage, columns(count, np.int64, *shape)) for stage, shape in work.stages]
@@ -100,7 +119,7 @@ class ImageProgram:
                 else:
                     _IN_PLACE[type(stage)](images, stage)
                     images.shapes = shapes
-            gather(images, _part(work.view, part), _part(out, part), work.conversion, self.channels_last)
+            gather(images, _part(work.view, part), _part(out, part), conversion, channels_last)
 
 
 def _largest(rows: Rows, work: Lowered) -> int:

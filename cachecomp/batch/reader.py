@@ -29,6 +29,11 @@ def numbered(sample: Node) -> Node:
     return substitute(sample, {name: str(place) for place, name in enumerate(field_names(sample))})
 
 
+def draws_for(name: str, draws: Draws) -> Draws:
+    """Each field has numbers of its own."""
+    return Draws(mix(draws.seed, int(name)), draws.places)
+
+
 class Reader:
     """Reads one cache, or several with the same fields and live steps as if they were concatenated."""
 
@@ -75,16 +80,16 @@ class Reader:
     def gather(self, indices: Ints, draws: Draws, allocate: Allocate) -> Columns:
         """All that needs no Python for each sample. Any thread may call it."""
         blocks = self._ahead.before(indices) if self._ahead.fields else None
-        columns: Columns = {}
-        for name, field in self.fields.items():
-            if program := self.programs.get(name):
-                images = program.run(field.locate(indices), Draws(mix(draws.seed, int(name)), draws.places), allocate)
-                columns[name] = as_values(images, program.leaf) if isinstance(images, list) else images
-            else:
-                columns[name] = field.gather(indices, allocate)
+        columns = {name: self.column(name, indices, draws, allocate) for name in self.fields}
         if blocks is not None:
             self._ahead.after(blocks)
         return columns
+
+    def column(self, name: str, indices: Ints, draws: Draws, allocate: Allocate) -> Column:
+        if program := self.programs.get(name):
+            images = program.run(self.fields[name].locate(indices), draws_for(name, draws), allocate)
+            return as_values(images, program.leaf) if isinstance(images, list) else images
+        return self.fields[name].gather(indices, allocate)
 
     def samples(self, columns: Columns) -> list[Any]:
         return [self.finish(sample) for sample in self._values(self.sample, columns)]

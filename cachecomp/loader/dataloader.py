@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from cachecomp.kernels.cuda.runtime import Cuda
 from cachecomp.loader import delivery
 from cachecomp.loader.checks import refuse_source_sizes
 from cachecomp.loader.engine import Engine
 from cachecomp.loader.epoch import Epoch
+from cachecomp.loader.feed import DeviceMaker, fed
 from cachecomp.loader.maker import Task
 from cachecomp.loader.order import Order
+from cachecomp.loader.placement import Placed, gpu_of, refuse_missing_device
 from cachecomp.loader.resume import Position
 from cachecomp.loader.samplers import samplers_of
 from cachecomp.loader.selection import caches_under
@@ -32,7 +35,7 @@ class DataLoader(data.DataLoader[Any]):
     Beyond torch's arguments:
 
     - `num_workers` defaults to automatic. Workers are threads, or processes where your own Python needs them.
-    - `device`: where batches are delivered, and `placement`: how a cache gets to a GPU.
+    - `device`: where batches are delivered, and `placement`: how a cache gets to a GPU. `placed` tells the choice.
     - `dtype`, `memory_format`: of the images, at no extra cost.
     - `batch_transform`: a callable on each finished batch, such as MixUp.
     """
@@ -84,21 +87,39 @@ class DataLoader(data.DataLoader[Any]):
         self.dtype, self.memory_format, self.placement = dtype, memory_format, placement
         self.batch_transform = batch_transform
         self._position = Position()
+        refuse_missing_device(self.device, placement)
         refuse_source_sizes(self)
 
     def __iter__(self) -> Epoch:  # type: ignore[override]
-        pin = self.pin_memory and bool(caches_under(self.dataset)) and delivery.can_pin()
+        on_host = self.device is None or self.device.type == "cpu"
+        pin = self.pin_memory and on_host and bool(caches_under(self.dataset)) and delivery.can_pin()
         maker = self._engine.maker(self, pin)
+        cuda = gpu_of(self)
+        if cuda:
+            maker = self._engine.placement.settle(self, cuda, maker)
         with self._position.begin(self) as progress:
             if maker is None:
                 batches = super().__iter__()
                 collections.deque(itertools.islice(batches, progress.handed), maxlen=0)
-                return Epoch(self, batches, progress, None, self._delivery(None, pin=False))
+                # Without workers the dataset draws from the caller's generators, so it is not asked ahead of time.
+                made = fed(cuda, batches, ahead=min(self.num_workers, 1)) if cuda else batches
+                return Epoch(self, made, progress, None, self._delivery(None, False, cuda, self.device))
             order = Order(self, progress)
             runs = order.runs(maker.run_rows)
         seed = rng.mix(progress.seed, progress.epoch, self._rank())
-        made = self._engine.start(self, maker, (Task(run, seed) for run in runs), seed, pin)
-        return Epoch(self, made, progress, order, self._delivery(seed, pin))
+        tasks = (Task(run, seed) for run in runs)
+        made = self._engine.start(self, maker, tasks, seed, pin or (self.pin_memory and cuda is not None))
+        arrives_whole = isinstance(maker, DeviceMaker) and maker.device.complete
+        deliver = self._delivery(seed, pin, cuda, None if arrives_whole else self.device)
+        return Epoch(self, fed(cuda, made, ahead=1) if cuda else made, progress, order, deliver)
+
+    @property
+    def placed(self) -> Placed | None:
+        """How batches get to `device`, and why: a `name` and a `reason`. Asking puts the cache in place."""
+        if cuda := gpu_of(self):
+            self._engine.placement.settle(self, cuda, self._engine.maker(self, pin=False))
+            return self._engine.placement.placed
+        return self.device and Placed("staged", f"{self.device} is no CUDA device, so the CPU makes the batches")
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest epoch stands: after the batches that were handed out, whatever was prefetched."""
@@ -116,8 +137,11 @@ class DataLoader(data.DataLoader[Any]):
             return torch.distributed.get_rank()
         return int(os.environ.get("RANK") or 0)
 
-    def _delivery(self, seed: int | None, pin: bool) -> Callable[[Any, int], Any] | None:
+    def _delivery(
+        self, seed: int | None, pin: bool, cuda: Cuda | None, device: torch.device | None
+    ) -> Callable[[Any, int], Any] | None:
         channels_last = self.memory_format == torch.channels_last
-        if not (self.dtype or channels_last or pin or self.device or self.batch_transform):
+        if not (self.dtype or channels_last or pin or device or self.batch_transform):
             return None
-        return delivery.Delivery(self.dtype, channels_last, pin, self.device, self.batch_transform, seed)
+        device, generators = (device and cuda.device, [cuda.generator]) if cuda else (device, [])
+        return delivery.Delivery(self.dtype, channels_last, pin, device, self.batch_transform, generators, seed)

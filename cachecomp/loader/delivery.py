@@ -2,11 +2,12 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from cachecomp.steps import rng
 
@@ -18,6 +19,7 @@ class Delivery:
     pin: bool
     device: torch.device | None
     transform: Callable[[Any], Any] | None
+    generators: Sequence[torch.Generator]  # The device's, which the transform may draw from.
     seed: int | None  # None for a dataset that is no cache: the transform then draws as a training loop would.
 
     def __call__(self, batch: Any, number: int) -> Any:
@@ -28,10 +30,12 @@ class Delivery:
         if self.transform and self.seed is None:
             batch = self.transform(batch)
         elif self.transform and self.seed is not None:
-            with rng.kept():
-                rng.seed_globals(rng.mix(self.seed, -number))
+            with rng.kept(self.generators):
+                rng.seed_globals(seed := rng.mix(self.seed, -number))
+                for generator in self.generators:
+                    generator.manual_seed(seed)
                 batch = self.transform(batch)
-        if self.pin and (self.device is None or self.device.type == "cpu"):
+        if self.pin:
             batch = map_leaves(batch, lambda leaf: leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf)
         return batch
 
@@ -43,6 +47,9 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
         return changed
     if isinstance(batch, Mapping):
         return {key: map_leaves(each, change) for key, each in batch.items()}
+    if isinstance(batch, PackedSequence):  # Its batch sizes must stay on the host.
+        values, sizes, *orders = batch
+        return type(batch)(change(values), sizes, *(each if each is None else change(each) for each in orders))
     if isinstance(batch, list | tuple) and not all(type(each) is str for each in batch):
         members = [map_leaves(each, change) for each in batch]
         return getattr(batch, "_make", type(batch))(members)

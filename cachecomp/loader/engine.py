@@ -9,6 +9,7 @@ import torch
 
 from cachecomp.batch import buffers
 from cachecomp.loader.maker import Maker, Task
+from cachecomp.loader.placement import Placement
 from cachecomp.loader.processes import Processes, can_fork
 from cachecomp.loader.selection import Selection, caches_under
 from cachecomp.loader.threads import prefetched
@@ -23,6 +24,7 @@ class Engine:
     """What a loader keeps from epoch to epoch."""
 
     def __init__(self, automatic: bool) -> None:
+        self.placement = Placement()
         self._automatic = automatic  # Nothing about workers was asked for, so we may choose.
         self._selection: Selection | None = None
         self._buffers: buffers.Buffers | None = None
@@ -102,6 +104,7 @@ def _on_threads(loader: "DataLoader", maker: Maker, tasks: Iterator[Task]) -> It
     if maker.is_light and not loader.timeout:
         first = list(itertools.islice(tasks, 1))  # The sampler draws now, as it does for torch's workers.
         return itertools.chain.from_iterable(map(maker.make, itertools.chain(first, tasks)))
-    gathered = prefetched(maker.gather, tasks, loader.num_workers, _ahead(loader), loader.timeout)
+    ahead = min(_ahead(loader), maker.most_ahead(getattr(loader.batch_sampler, "batch_size", 1)))
+    gathered = prefetched(maker.gather, tasks, loader.num_workers, ahead, loader.timeout)
     next(gathered)
     return itertools.chain.from_iterable(itertools.starmap(maker.finish, gathered))  # type: ignore[arg-type]

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from cachecomp.steps.draws import Draws
 _RUN_BYTES = 8 << 20
 _RUN_ROWS = 16384
 _RUN_ROWS_IN_PYTHON = 64
-_LIGHT_ROW = 256  # Handing rows of fewer bytes to a thread costs more than gathering them.
+LIGHT_ROW = 256  # Handing rows of fewer bytes to a thread costs more than gathering them.
 
 
 class Failure:
@@ -57,20 +58,23 @@ class Maker:
         """Roughly what one sample takes in a batch."""
         total = 0
         for name, field in self.reader.fields.items():
-            stored = field.size // sum(part.rows for part in field.parts)
             program = self.reader.programs.get(name)
-            pixels = math.prod(program.size) * (field.shape[0] or 1) if program and program.size else stored
+            pixels = math.prod(program.size) * (field.shape[0] or 1) if program and program.size else field.row_bytes
             total += pixels * (program.lowering.dtype.itemsize if program else 1)
         return max(total, 1)
 
     @property
     def is_light(self) -> bool:
-        return self.row_bytes < _LIGHT_ROW and not self.reader.programs
+        return self.row_bytes < LIGHT_ROW and not self.reader.programs
 
     @property
     def run_rows(self) -> int:
         in_python = self.runs_user_code or not self.batched
         return min(_RUN_BYTES // self.row_bytes, _RUN_ROWS_IN_PYTHON if in_python else _RUN_ROWS)
+
+    def most_ahead(self, batch_size: int) -> int:
+        """Runs that are worth gathering ahead of time."""
+        return sys.maxsize
 
     def gather(self, task: Task) -> Columns | Failure:
         run = task.run

@@ -1,0 +1,109 @@
+"""From row numbers and a seed to columns on a GPU."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from cachecomp.batch.fields import Column, Field, stacks
+from cachecomp.batch.images import ImageProgram
+from cachecomp.batch.readahead import ReadAhead
+from cachecomp.batch.reader import Reader, draws_for
+from cachecomp.batch.routes import HomeRoute, Pieces, Queued, Route
+from cachecomp.kernels.cuda.jobs import Call, Spans, box_rows, copy_jobs, view_jobs, whole
+from cachecomp.kernels.cuda.runtime import Cuda
+from cachecomp.kernels.ops import Ints, Rows
+from cachecomp.steps.draws import Draws
+from cachecomp.steps.lowering import MOST_CHANNELS
+from cachecomp.store.structure import Node
+
+
+def is_stacked(reader: Reader, name: str) -> bool:
+    """Whether the field's column is a tensor that needs no collating."""
+    if name not in _in_containers(reader.sample):
+        return False
+    if program := reader.programs.get(name):
+        return bool(program.size) and stacks(program.leaf) and program.lowering.channels <= MOST_CHANNELS
+    return reader.fields[name].stacks
+
+
+def _in_containers(node: Node) -> list[str]:
+    """Leaves out the parts of values such as bounding boxes, which the host must put together."""
+    if isinstance(node, str):
+        return [node]
+    return [name for member in node.members for name in _in_containers(member)] if node.is_container else []
+
+
+class DeviceReader:
+    """Kernels make the fields that have a route. The others are gathered by the host, and uploaded if stacked."""
+
+    def __init__(self, cuda: Cuda, reader: Reader, routes: Mapping[str, Route]) -> None:
+        self.cuda, self.reader, self.routes = cuda, reader, routes
+        on_host = [field for name, field in reader.fields.items() if not isinstance(routes.get(name), HomeRoute)]
+        self._ahead = ReadAhead(on_host)
+        self._stacked = {name for name in reader.fields if is_stacked(reader, name)}
+        # Collating makes no tensor of its own.
+        self.complete = all(name in self._stacked or leaf.kind == "text" for name, leaf in reader.leaves.items())
+
+    def prepare(self, indices: Ints, draws: Draws, pieces: Pieces) -> dict[str, Iterator[Column]]:
+        """Does the host's part, on any thread. Each field then yields its column for a piece, as a `Queued` does."""
+        blocks = self._ahead.before(indices) if self._ahead.fields else None
+        columns: dict[str, Iterator[Column]] = {}
+        for name, field in self.reader.fields.items():
+            route, program = self.routes.get(name), self.reader.programs.get(name)
+            if route is None:
+                columns[name] = self._split(name, self.reader.column(name, indices, draws, self.cuda.pinned), pieces)
+            elif program:
+                columns[name] = self._images(program, route, field.locate(indices), draws_for(name, draws), pieces)
+            else:
+                columns[name] = self._rows(field, route, field.locate(indices), pieces)
+        if blocks is not None:
+            self._ahead.after(blocks)
+        return columns
+
+    def _split(self, name: str, column: Any, pieces: Pieces) -> Iterator[Column]:
+        if name in self._stacked:  # One transfer for all pieces.
+            yield from self.cuda.upload(column).unsafe_split_with_sizes([count for _, count in pieces])
+        else:
+            yield from (column[first : first + count] for first, count in pieces)
+
+    def _rows(self, field: Field, route: Route, rows: Rows, pieces: Pieces) -> Queued:
+        size = field.parts[0].row_size
+        sizes = np.full(len(rows.addresses), size)
+        spans, bases = route.bring(Spans(rows.addresses.view(np.int64), sizes, sizes, 1), pieces)
+        call, jobs = copy_jobs(spans.starts, size)
+        return self._copy(call, bases, self.cuda.pin(jobs), pieces, field)
+
+    def _copy(self, call: Call, bases: Queued, jobs: torch.Tensor, pieces: Pieces, field: Field) -> Queued:
+        jobs = self.cuda.upload(jobs)
+        for (first, count), base in zip(pieces, bases, strict=True):
+            out = self.cuda.empty((count, *field.parts[0].shards[0].shape[1:]), field.dtype)
+            self.cuda.launch(call, count, out.view(-1).view(torch.uint8), base, jobs, first, count)
+            yield out
+
+    def _images(self, program: ImageProgram, route: Route, rows: Rows, draws: Draws, pieces: Pieces) -> Queued:
+        work = program.lowering.lower(rows.shapes, draws)
+        channels, height, width = map(int, work.shape)
+        if work.stages:  # The host runs them and the last view, in uint8, and leaves the rest to the device.
+            levels, rows = program.levels(rows, work, self.cuda.pinned)
+            view, bases = whole(rows.shapes), route.upload(levels, pieces)
+            spans = box_rows(rows.addresses.view(np.int64) - levels.data_ptr(), rows.shapes, view, channels)
+        else:
+            view = work.view or whole(rows.shapes)
+            spans, bases = route.bring(box_rows(rows.addresses.view(np.int64), rows.shapes, view, channels), pieces)
+        call, *arrays = view_jobs(
+            spans, rows.shapes[:, 2], view, work.conversion, work.erases, (height, width), program.channels_last
+        )
+        jobs, taps, table = map(self.cuda.pin, arrays)
+        shape = (height, width, channels) if program.channels_last else (channels, height, width)
+        return self._view(call, bases, [jobs, taps, table.view(program.lowering.dtype)], pieces, shape)
+
+    def _view(
+        self, call: Call, bases: Queued, tables: list[torch.Tensor], pieces: Pieces, shape: tuple[int, ...]
+    ) -> Queued:
+        tables = [self.cuda.upload(each) for each in tables]
+        for (first, count), base in zip(pieces, bases, strict=True):
+            out = self.cuda.empty((count, *shape), tables[-1].dtype)
+            self.cuda.launch(call, count, out, base, *tables, first)
+            yield out.permute(0, 3, 1, 2) if call.constants["MIXED"] else out

@@ -1,0 +1,127 @@
+"""All that the loader asks of CUDA. Without a GPU, the tests put a stand-in in the place of `Cuda`."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cachecomp.kernels.cuda import driver
+from cachecomp.kernels.cuda.jobs import Call, copy_jobs
+
+
+class Cuda:
+    """One GPU, and the side stream on which all loaders work for it.
+
+    torch's allocators keep buffers safe. They reuse pinned memory only after the copies from it, and device memory
+    only on the stream that it was made on, and after the work of any stream that it was handed over to.
+    """
+
+    def __init__(self, index: int) -> None:
+        self.index, self.device = index, torch.device("cuda", index)
+        self._side = torch.cuda.Stream(self.device)
+        self.generator = torch.cuda.default_generators[index]
+
+    # For any thread.
+
+    def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        with torch.cuda.device(self.index):
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def pin(self, array: NDArray[Any]) -> torch.Tensor:
+        tensor = self.pinned(array.shape, getattr(torch, array.dtype.name))
+        tensor.numpy()[...] = array
+        return tensor
+
+    def memory(self) -> tuple[int, int]:
+        """The card's free bytes, and all that this process may have."""
+        free, total = torch.cuda.mem_get_info(self.index)
+        return free, int(total * torch.cuda.get_per_process_memory_fraction(self.index))
+
+    def register(self, address: int, size: int) -> int:
+        return driver.register(self.index, address, size)
+
+    def unregister(self, address: int) -> None:
+        driver.unregister(self.index, address)
+
+    def drain(self) -> None:
+        self._side.synchronize()
+
+    # For the consumer's thread.
+
+    def aside(self) -> contextlib.AbstractContextManager[Any]:
+        """Within, the device and its side stream are the current ones."""
+        return torch.cuda.stream(self._side)
+
+    def consumer(self) -> int:
+        """Names the current stream, quickly enough to be asked for every batch."""
+        return torch.accelerator.current_stream(self.index).stream_id
+
+    def hand_over(self, done: Any, tensors: Iterable[torch.Tensor]) -> None:
+        """Let the current stream use tensors of the side stream's, which are finished at the mark `done`."""
+        stream = torch.cuda.current_stream(self.index)
+        stream.wait_event(done)
+        for tensor in tensors:
+            tensor.record_stream(stream)
+
+    def mark(self) -> Any:
+        """An event on the current stream. Its `synchronize` sleeps, and does not spin."""
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(self.index))
+        return event
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.device == self.device
+
+    # Only within `aside`.
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def copy(self, target: torch.Tensor, pinned: torch.Tensor) -> None:
+        target.copy_(pinned, non_blocking=True)
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_pinned():
+            tensor = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+        return tensor.to(self.device, non_blocking=True)
+
+    def launch(self, call: Call, count: int, *arguments: Any) -> None:
+        if count:
+            getattr(self._programs, call.name)[(call.grid(count),)](*arguments, **call.constants)
+
+    @functools.cached_property
+    def _programs(self) -> Any:
+        programs = importlib.import_module("cachecomp.kernels.cuda.programs")
+        if not isinstance(programs.copy, programs.triton.JITFunction):
+            raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot read a GPU's memory")
+        return programs
+
+    @functools.cached_property
+    def no_kernels(self) -> str | None:
+        """Why Triton cannot run here. It needs a C compiler, Python's headers and a recent card, so it is tried."""
+        call, jobs = copy_jobs(np.zeros(1, np.int64), 16)
+        with self.aside():
+            out, base = self.empty((16,), torch.uint8), self.empty((16,), torch.uint8)
+            uploaded = self.upload(self.pin(jobs))
+            try:
+                self.launch(call, 1, out, base, uploaded, 0, 1)
+            except Exception as error:
+                return f"Triton cannot run here ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+        return None
+
+
+def count() -> int:
+    """How many GPUs there are. It starts no context."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def cuda_for(device: torch.device) -> Cuda:
+    return _shared(torch.cuda.current_device() if device.index is None else device.index)
+
+
+_shared = functools.cache(Cuda)

@@ -1,0 +1,152 @@
+"""Choosing how a loader's caches get to its GPU."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from cachecomp import machine
+from cachecomp.batch import homes
+from cachecomp.batch.device import DeviceReader, is_stacked
+from cachecomp.batch.reader import Reader
+from cachecomp.batch.routes import HomeRoute, Route
+from cachecomp.errors import CacheError
+from cachecomp.kernels.cuda import runtime
+from cachecomp.kernels.cuda.driver import Refused
+from cachecomp.kernels.cuda.runtime import Cuda
+from cachecomp.loader.feed import DeviceMaker
+from cachecomp.loader.maker import LIGHT_ROW, Maker
+from cachecomp.loader.samplers import samplers_of
+from cachecomp.store.structure import field_names
+
+if TYPE_CHECKING:
+    from cachecomp.loader.dataloader import DataLoader
+
+_HOMES: dict[str, type[homes.Home]] = {"resident": homes.Resident, "mapped": homes.Mapped}
+_OF_THE_CARD, _OF_ITS_FREE_MEMORY = 0.1, 0.25  # The model may not have taken its own share yet.
+_OF_HOST_MEMORY, _FOR_STAGING = 0.5, 0.25
+_FOR_EACH_RANK = 2 << 30  # What a training process may yet need of the host's memory.
+
+
+class Placed(NamedTuple):
+    name: str
+    reason: str
+
+
+class NoDevice(CacheError, RuntimeError):
+    pass
+
+
+def refuse_missing_device(device: torch.device | None, placement: str) -> None:
+    if device and device.type == "cuda":
+        if (count := runtime.count()) <= (device.index or 0):
+            found = f"{count} CUDA device{'s' * (count != 1)}"
+            raise NoDevice(f"device='{device}' cannot be had: torch {torch.__version__} finds {found}.")
+    elif placement in _HOMES:
+        raise NoDevice(f"placement={placement!r} needs a CUDA device, not device={device}. Give one, or use 'auto'.")
+
+
+def gpu_of(loader: "DataLoader") -> Cuda | None:
+    return runtime.cuda_for(loader.device) if loader.device and loader.device.type == "cuda" else None
+
+
+class Placement:
+    """A loader's choice. It stands until the loader's caches, steps or device change."""
+
+    def __init__(self) -> None:
+        self.placed: Placed | None = None
+        self._made_for: Any = None
+        self._device: DeviceReader | None = None
+        self._pinned_room = 0
+
+    def settle(self, loader: "DataLoader", cuda: Cuda, maker: Maker | None) -> Maker | None:
+        """The maker to use in the place of the host's."""
+        obstacle = _obstacle(maker)
+        if (made_for := (cuda, loader.placement, obstacle, maker and maker.selection)) != self._made_for:
+            if obstacle or maker is None:
+                self._device, self.placed = None, _staged(loader.placement, [obstacle])
+            else:
+                same_cache = any(getattr(each, "num_replicas", 1) > 1 for each in samplers_of(loader))
+                routes, self.placed = _choose(cuda, maker.reader, loader.placement, same_cache)
+                self._device = DeviceReader(cuda, maker.reader, routes)
+            self._made_for = made_for
+            self._pinned_room = int(machine.memory_room() * _FOR_STAGING) // machine.local_ranks()
+        if maker is None or self._device is None:
+            return maker
+        in_place = any(isinstance(route, HomeRoute) for route in self._device.routes.values())
+        parts = maker.selection, maker.rows_of, maker.collate_fn, maker.batched, maker.allocate
+        return DeviceMaker(*parts, self._device, in_place, self._pinned_room)
+
+
+def _obstacle(maker: Maker | None) -> str:
+    """Why whole batches must be made on the host."""
+    if maker is None:
+        return "the dataset is not made of caches that are alike"
+    if maker.reader.per_sample:
+        step = maker.reader.per_sample[0][1][0]
+        return f"the step {getattr(step, '__name__', type(step).__name__)} runs per sample, on the CPU"
+    if maker.own_collate or not maker.batched:
+        return "collate_fn takes samples on the host" if maker.batched else "batch_size=None gives single samples"
+    return "the concatenated caches differ in their shapes or steps" if len(maker.selection.readers) > 1 else ""
+
+
+def _staged(wanted: str, reasons: list[str]) -> Placed:
+    if wanted in _HOMES:
+        raise CacheError(f"placement={wanted!r} cannot be had: {'; '.join(reasons)}. Use 'auto' or 'staged'.")
+    return Placed("staged", "; ".join(reasons))
+
+
+def _choose(cuda: Cuda, reader: Reader, wanted: str, same_cache: bool) -> tuple[dict[str, Route], Placed]:
+    stacked = [name for name, field in reader.fields.items() if is_stacked(reader, name) and field.size]
+    images = [name for name in stacked if name in reader.programs]
+    # A label is hardly larger than its address, so the host sends the label.
+    large = [name for name in stacked if name in images or reader.fields[name].row_bytes >= LIGHT_ROW]
+    chosen = large or (stacked if wanted in _HOMES else [])
+    if not chosen:
+        return {}, _staged(wanted, ["the rows are small or of unequal sizes, and one transfer carries many batches"])
+    if (images or wanted != "staged") and cuda.no_kernels:
+        return {}, _staged(wanted, [cuda.no_kernels])
+    staging = dict.fromkeys(images, Route(cuda))
+    if any(reader.programs[name].has_stages for name in images):
+        why = "colour steps, warps, blur, or a second resize or pad run on the CPU, in uint8, before the upload"
+        return staging, _staged(wanted, [why])
+    reasons = []
+    for name, kind in _HOMES.items():
+        if wanted in ("auto", name):
+            try:
+                routes, reason = _house(cuda, reader, chosen, kind, wanted == "auto", same_cache)
+                return routes, Placed(name, reason if wanted == "auto" else "it was asked for")
+            except (Refused, CacheError) as error:
+                reasons.append(str(error))
+            except torch.OutOfMemoryError:
+                reasons.append("the card has no room for the cache")
+    return staging, _staged(wanted, reasons or ["it was asked for"])
+
+
+def _house(
+    cuda: Cuda, reader: Reader, names: list[str], kind: type[homes.Home], automatic: bool, same_cache: bool
+) -> tuple[dict[str, Route], str]:
+    stored = {
+        name: [(each, field_names(each.manifest.sample)[int(name)]) for each in reader.generations] for name in names
+    }
+    parts = {(each.folder, field): (each, field) for name in names for each, field in stored[name]}.values()
+    size = sum(each.fields[field].size for each, field in parts if not homes.existing(kind, cuda, each, field))
+    where = "the card's memory" if kind is homes.Resident else "host memory"
+    if size and size > (room := max(0, _room(cuda, kind, automatic, same_cache))):
+        raise Refused(f"the cache takes {size / 1e6:,.1f} MB, and {room / 1e6:,.1f} MB of {where} can be spared")
+    routes: dict[str, Route] = {
+        name: HomeRoute(cuda, reader.fields[name], [homes.home(kind, cuda, *each) for each in stored[name]])
+        for name in names
+    }
+    return routes, f"the cache takes {sum(reader.fields[name].size for name in names) / 1e6:,.1f} MB of {where}"
+
+
+def _room(cuda: Cuda, kind: type[homes.Home], automatic: bool, same_cache: bool) -> int:
+    held, ranks = homes.held(kind, cuda), machine.local_ranks()
+    if kind is homes.Resident:
+        free, total = cuda.memory()
+        share = min(total * _OF_THE_CARD, (free + held) * _OF_ITS_FREE_MEMORY) / -(-ranks // runtime.count())
+        return int(share) - held if automatic else total  # torch may have free memory of its own, so it is tried.
+    # Pinned pages of a file still count as free. Ranks that read the same cache pin the same pages.
+    room = machine.memory_room()
+    share = min(room * _OF_HOST_MEMORY, room - ranks * _FOR_EACH_RANK) / (1 if same_cache else ranks)
+    return (int(share) if automatic else room) - held
