@@ -47,3 +47,20 @@ def numbers(tmp_path_factory):
 
     dataset = torch.utils.data.TensorDataset(torch.arange(53), torch.arange(106.0).view(53, 2))
     return dataset, cachecomp.build(dataset, tmp_path_factory.mktemp("numbers"))
+
+
+@pytest.fixture
+def cifar(tmp_path, monkeypatch):
+    """Makes torchvision's CIFAR10, over a few made-up images in its file format."""
+    import pickle
+
+    import numpy as np
+    from torchvision import datasets
+
+    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
+    (folder := tmp_path / "cifar-10-batches-py").mkdir()
+    batch = {"data": np.random.default_rng(0).integers(0, 256, (30, 3072), np.uint8), "labels": [0, 1, 2] * 10}
+    for name, _ in datasets.CIFAR10.train_list + datasets.CIFAR10.test_list:
+        (folder / name).write_bytes(pickle.dumps(batch))
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": ["a", "b", "c"]}))
+    return lambda **options: datasets.CIFAR10(tmp_path, train=False, **options)
