@@ -89,16 +89,17 @@ def build(
 
 def build_recipe(path: AnyPath, base: Options, say: Say) -> dict[str, Cache]:
     with rng.kept():
-        recipe, sources = _read(path)
-        caches = {}
-        for name, source in sources.items():
-            unsplit = functools.partial(recipe.source, name, split_transforms=False)
-            caches[name] = _build(source, unsplit, recipe.location(name), recipe.options(name, base), say)
-        return caches
+        recipe, sources = read_recipe(path)
+        return {name: build_split(recipe, name, source, base, say) for name, source in sources.items()}
+
+
+def build_split(recipe: Recipe, name: str, source: Source, base: Options, say: Say) -> Cache:
+    unsplit = functools.partial(recipe.source, name, split_transforms=False)
+    return _build(source, unsplit, recipe.location(name), recipe.options(name, base), say)
 
 
 def plan_recipe(path: AnyPath, say: Say) -> None:
-    recipe, sources = _read(path)
+    recipe, sources = read_recipe(path)
     for name, source in sources.items():
         where, options = recipe.location(name), recipe.options(name, Options())
         plan = Plan(source, where, working_output(where, options), options)
@@ -107,7 +108,7 @@ def plan_recipe(path: AnyPath, say: Say) -> None:
             check(plan)
 
 
-def _read(path: AnyPath) -> tuple[Recipe, dict[str, Source]]:
+def read_recipe(path: AnyPath) -> tuple[Recipe, dict[str, Source]]:
     """All splits are looked at first, so that a fault in the last is not found after hours of building."""
     recipe = Recipe(path)
     if isinstance(output := recipe.output, Path):

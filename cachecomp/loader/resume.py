@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -75,12 +77,17 @@ class Position:
     def __init__(self) -> None:
         self._progress = Progress()
         self._loaded: dict[str, Any] | None = None
-        self._begun_from: dict[str, Any] | None = None  # The loaded state, between epochs, that this epoch began at.
 
     def save(self, loader: data.DataLoader[Any]) -> dict[str, Any]:
         if self._loaded:
             return copy.deepcopy(self._loaded)
-        return {"sizes": _sizes(loader), "progress": asdict(self._progress), "now": _Randomness(loader).save()}
+        progress = asdict(self._progress)
+        # After an epoch's last batch, a training loop expects to resume with an empty rest. Lightning instead moves on
+        # to the next epoch, which an empty one would cost it.
+        if _called_by_lightning():
+            with contextlib.suppress(TypeError):  # It may have no length.
+                progress["finished"] |= self._progress.handed == len(loader)
+        return {"sizes": _sizes(loader), "progress": progress, "now": _Randomness(loader).save()}
 
     def load(self, loader: data.DataLoader[Any], state: dict[str, Any]) -> None:
         if set(state) != {"sizes", "progress", "now"}:
@@ -96,9 +103,6 @@ class Position:
     def begin(self, loader: data.DataLoader[Any]) -> Iterator[Progress]:
         """The progress of the epoch that comes now. Within, a resumed one has the generators as they then began."""
         randomness, loaded, self._loaded = _Randomness(loader), self._loaded, None
-        if not loaded and not self._progress.handed and not self._progress.finished:
-            loaded = self._begun_from  # Lightning makes an iterator after loading, and drops it unused.
-        self._begun_from = None
         last = Progress(**loaded["progress"]) if loaded else self._progress
         if loaded and not last.finished:
             self._progress = last
@@ -109,10 +113,14 @@ class Position:
             return
         if loaded:
             randomness.restore(loaded["now"])
-            self._begun_from = loaded
         epoch = last.epoch + 1 if loader.persistent_workers else 0
         self._progress = Progress(last.seed, epoch, randomness.save(), finished=False)
         yield self._progress
+
+
+def _called_by_lightning() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(name.endswith("utilities.combined_loader") for name in modules)
 
 
 def _sizes(loader: data.DataLoader[Any]) -> dict[str, int | None]:

@@ -82,7 +82,7 @@ def _pixels(image: Any, mode: str) -> NDArray[Any]:
             pixels = values.astype(dtype)
         if mode != "F" and not np.array_equal(pixels, values):
             choices = '`mode: "I;16"` or `mode: F`' if dtype is np.uint8 else "`mode: F`"
-            raise CacheError(
+            raise BadSample(
                 f"The image has values from {values.min()} to {values.max()} ({values.dtype.name}), which the mode "
                 f"{mode} would clip or round. Set {choices} in the recipe, or give the dataset a `loader=` of your own."
             )
@@ -90,7 +90,7 @@ def _pixels(image: Any, mode: str) -> NDArray[Any]:
             return pixels[..., None]
         image = Image.fromarray(pixels)
     elif dtype is not np.uint8 and any(re.search(";16[BLN]", str(tile[3])) for tile in image.tile):
-        raise CacheError(
+        raise BadSample(
             f"The image has several 16-bit channels, of which Pillow reads only 8 bits, so the mode {mode} cannot "
             "keep its depth. Set `mode: RGB` in the recipe, or give the dataset a `loader=` of your own."
         )

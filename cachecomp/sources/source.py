@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import msgspec
 import xxhash
 
+from cachecomp.errors import CacheError
 from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
@@ -64,7 +65,10 @@ def index_key(index: int) -> bytes:
 
 def digest(*values: Any) -> str:
     """Of plain data."""
-    return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(values))
+    try:
+        return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(values))
+    except UnicodeEncodeError as error:  # A manifest could not hold it either.
+        raise CacheError(f"The name {error.object!a} is not valid UTF-8. Rename it.") from None
 
 
 def digest_of_paths(paths: Sequence[str]) -> str:

@@ -23,10 +23,14 @@ def open_generation(where: Location, name: str | None = None) -> Generation:
     if isinstance(where, Path) and not (generation := Generation(where, name)).manifest.compression:
         return generation
     output, remote = Output(copy_of(where)), Remote(where)
-    with remote.failing_clearly(), output.lock(lambda: None):
-        if name is None or not (output.root / GENERATIONS / name / MANIFEST).exists():
-            _pull_current(remote, output)
-        generation = Generation(output.root, name)
+    with remote.failing_clearly():
+        is_here = name is not None and (output.root / GENERATIONS / name / MANIFEST).exists()
+        if not is_here and not output.root.exists():
+            _existing(remote)  # A mistyped address should leave no folder behind.
+        with output.lock(lambda: None):
+            if not is_here:
+                _pull_current(remote, output)
+            generation = Generation(output.root, name)
     generation.location = where.resolve() if isinstance(where, Path) else where
     return generation
 

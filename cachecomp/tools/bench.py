@@ -1,6 +1,5 @@
 """What a recipe's cache gains over loading on the fly, and when its build has paid for itself."""
 
-import functools
 import math
 import os
 import random
@@ -80,7 +79,7 @@ def bench_recipe(
     say: Callable[[str], None] = lambda text: None,
 ) -> Iterator[Result]:
     """Build and time the named splits, or all, for about `seconds` each. `say` hears how the builds go."""
-    recipe, _ = api._read(path)
+    recipe, _ = api.read_recipe(path)
     for name in splits:
         if name not in recipe.splits:
             raise CacheError(f"{path} has no split {name!r}. {suggest(name, recipe.splits)}")
@@ -93,8 +92,7 @@ def bench_recipe(
 def _bench(recipe: Recipe, name: str, seconds: float, batch_size: int | None, say: Callable[[str], None]) -> Result:
     split, root = recipe.splits[name], recipe.location(name)
     built_before, started = _exists(root), time.perf_counter()
-    unsplit = functools.partial(recipe.source, name, split_transforms=False)
-    cache = api._build(recipe.source(name), unsplit, root, recipe.options(name, Options()), say)
+    cache = api.build_split(recipe, name, recipe.source(name), Options(), say)
     build_seconds = time.perf_counter() - started
     try:
         if built_before:

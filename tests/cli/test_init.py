@@ -243,7 +243,9 @@ def test_real_photos_get_the_imagenet_pipeline(real_data):
 
 
 def test_real_images_of_mixed_depth_get_their_cause(real_data):
-    assert "more than 8 bits" in run("init", real_data / "odd-images/pngsuite", fails=True).output
+    said = run("init", real_data / "odd-images/pngsuite").output
+    assert "`on_error: skip` is set, as 13 images" in said
+    assert "would clip" in said
 
 
 def test_help_lists_every_command_and_imports_nothing_heavy(request):

@@ -104,7 +104,9 @@ def test_odd_images_come_out_as_imagefolder_gives_them(real_data, tmp_path, caps
         assert_serves(cachecomp.build(dataset, tmp_path / "cache"), dataset, None)
     assert "EXIF rotation is ignored, as in torchvision, on 2 images" in capsys.readouterr().err
     with pytest.raises(cachecomp.CacheError, match=r"16.*\.(png|tif).*mode"):
-        cachecomp.build(ImageFolder(root), tmp_path / "deep", on_error="skip", workers=1)
+        cachecomp.build(ImageFolder(root), tmp_path / "deep", workers=1)
+    shallow = ImageFolder(root, is_valid_file=lambda path: not is_deep(path) and not path.endswith(".gif"))
+    assert_serves(cachecomp.build(ImageFolder(root), tmp_path / "deep", on_error="skip"), shallow, None)
 
 
 @pytest.mark.parametrize(

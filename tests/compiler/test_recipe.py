@@ -1,3 +1,4 @@
+import os
 import sys
 import textwrap
 
@@ -235,3 +236,12 @@ def test_the_command_fails_with_a_short_message(tmp_path):
 def test_help_imports_nothing_heavy():
     code = "import sys, cachecomp.cli; print(*{'torch', 'numpy', 'numba', 'yaml'} & set(sys.modules))"
     assert run_python(code).split() == []
+
+
+def test_file_names_need_not_be_utf8_but_class_names_do(write, root):
+    save_image(root / os.fsdecode(b"cat/caf\xe9.jpg"), 0)
+    recipe = write("{output: out, splits: {train: {imagefolder: images}}}")
+    assert cachecomp.build(recipe)["train"].paths == [path for path, _ in ImageFolder(root).samples]
+    (root / "dog").rename(root / os.fsdecode(b"d\xf6g"))
+    with pytest.raises(cachecomp.CacheError, match="not valid UTF-8"):
+        cachecomp.build(recipe)

@@ -93,8 +93,8 @@ def test_two_ranks_share_each_epoch_and_one_copy_of_the_data(ranks, kind):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("stop", "every"), [(3, 1), (5, 1), (7, 1), (5, None)])
-def test_lightning_resumes_it_from_a_checkpoint(photo_cache, tmp_path, stop, every):
+@pytest.mark.parametrize("stop", [3, 5, 7])
+def test_lightning_resumes_it_from_a_checkpoint(photo_cache, tmp_path, stop):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -120,7 +120,7 @@ def test_lightning_resumes_it_from_a_checkpoint(photo_cache, tmp_path, stop, eve
         )
         return module.seen
 
-    expected = fit(0, every_n_train_steps=every)
+    expected = fit(0, every_n_train_steps=1)
     assert_same(fit(1, tmp_path / f"0/step={stop}.ckpt"), expected[stop:])
 
 

@@ -147,15 +147,6 @@ def mnist(tmp_path):
     return lambda **options: datasets.MNIST(tmp_path, **options)
 
 
-@pytest.fixture
-def cifar(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
-    (folder := tmp_path / "cifar-10-batches-py").mkdir()
-    (folder / "test_batch").write_bytes(pickle.dumps({"data": pixels(0, 30, 3072), "labels": [0, 1, 2] * 10}))
-    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": ["a", "b", "c"]}))
-    return lambda **options: datasets.CIFAR10(tmp_path, train=False, **options)
-
-
 @pytest.mark.parametrize("kind", ["mnist", "cifar"])
 def test_torchvisions_datasets_are_split_and_known_by_their_arrays(request, kind, tmp_path):
     make, output = request.getfixturevalue(kind), tmp_path / "cache"

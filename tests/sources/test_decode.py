@@ -68,7 +68,7 @@ def test_real_files_are_torchvisions(real_data):
         if deep is not None and deep.max() > 255:
             with pytest.raises(CacheError, match=r'mode: "I;16".*loader=') as refusal:
                 decode(path.read_bytes())
-            assert not isinstance(refusal.value, BadSample)
+            assert isinstance(refusal.value, BadSample)
             for mode, dtype in [("I;16", np.uint16), ("F", np.float32)]:
                 pixels = decode(path.read_bytes(), mode=mode).pixels
                 assert pixels.dtype == dtype and np.array_equal(pixels, deep[..., None]), path

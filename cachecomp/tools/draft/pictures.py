@@ -31,7 +31,6 @@ class Pictures:
     alike: bool = False  # All images, not just the sampled ones, are known to have one size.
     statistics: dict[str, list[float]] = field(default_factory=dict)
     broken: list[str] = field(default_factory=list)
-    too_deep: list[str] = field(default_factory=list)  # Files that `mode` would clip.
     rotated: int = 0
 
     @staticmethod
@@ -65,8 +64,6 @@ class Pictures:
                 pixels, rotated = decode(Path(path).read_bytes(), mode=self.mode)
             except BadSample as error:
                 self.broken.append(f"{path}: {error}")
-            except CacheError:
-                self.too_deep.append(path)
             else:
                 self.rotated += rotated
                 yield pixels.transpose(2, 0, 1)[None]
@@ -88,12 +85,6 @@ class Pictures:
         if self.broken:
             count = counted(len(self.broken), "image")
             page.warn(depth, f"`on_error: skip` is set, as {count} could not be read. {min(self.broken)}")
-        if self.too_deep:
-            page.obstacle = (
-                f"colour images are mixed with grey ones of more than 8 bits ({len(self.too_deep):,} seen, such as "
-                f"{min(self.too_deep)}), and no one `mode` keeps both. Convert those to 8 bits, or move them to a "
-                "folder of their own."
-            )
 
     def write_reading(self, page: Page, depth: int) -> None:
         """The keys that say how a file is decoded."""
