@@ -1,6 +1,7 @@
 """`python -m benchmarks`."""
 
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -10,6 +11,8 @@ import click
 
 from benchmarks import machine, report
 from benchmarks.contenders import CONTENDERS
+from benchmarks.runner import Runner
+from benchmarks.sources import Sources
 from benchmarks.workloads import WORKLOADS
 
 _PATH = click.Path(path_type=Path, resolve_path=True)
@@ -31,9 +34,7 @@ def _test_data(name):
 @click.option("--redraw", is_flag=True, help="Only write the table and the chart again.")
 def main(workloads, images, texts, work, results, only, quick, redraw):
     """Time cachecomp beside its peers, check its batches, and merge the figures into the results."""
-    from benchmarks.runner import Runner
-    from benchmarks.sources import Sources
-
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that stores, trials and cgroups are cleared away.
     results = results or (work / "quick-results" if quick else machine.RESULTS)
     work.mkdir(parents=True, exist_ok=True)
     run = {"run": time.strftime("%Y-%m-%d %H:%M:%S"), "machine": machine.description(), "quick": quick}

@@ -103,7 +103,7 @@ def page(result):
 @click.command()
 @click.option("--data", type=click.Path(path_type=Path), default="/usr/share/datasets/fashion-mnist")
 @click.option("--results", type=click.Path(path_type=Path), default=machine.RESULTS)
-@click.option("--epochs", type=click.IntRange(1), default=4)
+@click.option("--epochs", type=click.IntRange(1), default=3)
 @click.option("--rows", type=click.IntRange(BATCH), help="Train on the first images only.")
 def main(data, results, epochs, rows):
     """Train one small network through torch's loader and through cachecomp's, with three seeds each."""

@@ -9,7 +9,6 @@ import xxhash
 from benchmarks.job import labels
 
 EXACT, ALIKE = "bit-exact", "same distribution"
-_RANDOM_SAMPLES = 1024
 _MOST_SIGMAS = 4.5
 
 
@@ -34,8 +33,10 @@ def _features(image):
     image = image.numpy()
     _, height, width = image.shape
     left, top = image[:, :, : width // 2], image[:, : height // 2]
-    edges = np.abs(np.diff(image[0])).mean()
-    values = *image.mean((1, 2)), image.std(), left.mean() - image.mean(), top.mean(), image[:, 0, 0].mean(), edges
+    steps = np.diff(image[0, height // 4 : -height // 4, width // 4 : -width // 4])
+    lean = (steps * abs(steps)).sum() / ((steps**2).sum() + 1e-6)  # A flip changes its sign; a shift hardly moves it.
+    halves = left.mean() - image.mean(), top.mean()
+    values = *image.mean((1, 2)), image.std(), *halves, image[:, 0, 0].mean(), abs(steps).mean(), lean
     return [float(value) for value in values]
 
 
@@ -53,7 +54,7 @@ class Summary:
             self._classes.append(len(np.unique(batch[-1].numpy())))
         if not self._is_random:
             self._digests.update(_digests(batch))
-        elif len(self._features) < _RANDOM_SAMPLES:
+        elif len(self._features) < (4096 if batch[0].shape[-1] < 64 else 1024):  # torchvision must draw as many.
             self._features += [(int(label), _features(image)) for image, label in zip(*batch, strict=True)]
 
     def result(self, whole):

@@ -46,6 +46,10 @@ class Job:
         """(uint8 CHW tensor, label) after the steps that a peer applies once."""
         from torchvision import transforms
 
+        if self.workload.memory_limit:  # Only its size matters, and tensors are built much sooner.
+            pixels = self.dataset()
+            images = torch.from_numpy(pixels.pixels).permute(0, 3, 1, 2).contiguous()
+            return torch.utils.data.TensorDataset(images[pixels.which], torch.tensor(pixels.targets))
         return self.dataset(transforms.Compose([self.transform(live=False), transforms.PILToTensor()]))
 
     def texts(self):

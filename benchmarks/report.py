@@ -4,22 +4,26 @@ import json
 import math
 from statistics import median
 
+from benchmarks.checks import ALIKE, EXACT
 from benchmarks.contenders import CONTENDERS, title
 from benchmarks.workloads import BATCH, OURS, WORKLOADS, rate
 
-_RIGHT = ("bit-exact", "same distribution")
+_RIGHT = EXACT, ALIKE
 _TIMED_IN_SECONDS = ("rebuild", "startup")
 _METHOD = f"""## Method
 
 - Batches of {BATCH}, shuffled. Each contender and setting runs in a fresh process; cachecomp runs at its defaults, and
   a peer's fastest setting counts. The consumer only counts the samples.
 - A figure is the median of the epochs after the first, or of whole builds, with the slowest and the fastest in
-  brackets. The page cache is warm, except in the `cold` workloads, whose epochs are cut off after 4 s.
+  brackets. The page cache is warm, except in the `cold` workloads, whose epochs are cut off after 5 s;
+  what had been read ahead by then counts as waste.
 - Sources repeat a few distinct samples, each stored separately. torch on the fly runs a shorter epoch of them.
 - Every contender gives the same dtypes and shapes. FFCV keeps its channels-last strides. Peers may reuse their output
-  buffers at once, and their builds need not reach the disk.
+  buffers at once, and their builds need not reach the disk. LitData shuffles chunks and the samples within each, which
+  mixes far less.
 - *Output* compares the first epoch with torchvision's (or the source's) own: every sample's bits, or for random
-  pipelines the distribution of eight features of 1,024 samples. Peers that differ normalise or resample otherwise.
+  pipelines the distribution of nine features of 1,024 samples (4,096 small ones). One bit makes a sample differ, as
+  it does where a peer normalises by other arithmetic.
 - *First batch* counts from the end of `import torch`, with cachecomp's kernels compiled before. Builds exclude imports.
 - *Memory* is the sampled peak of the whole process tree's anonymous and shared memory, torch's own included. The page
   cache, which the kernel can take back, is not counted: to stay warm, a store needs its size on disk there too.
@@ -51,7 +55,7 @@ def _thinned(seconds):
 
 
 def is_fault(contender, record):
-    wrong = CONTENDERS[contender][1] == OURS and record.get("check", _RIGHT[0]) not in _RIGHT
+    wrong = CONTENDERS[contender][1] == OURS and record.get("check", EXACT) not in _RIGHT
     return wrong or record.get("problem", "").startswith("failed")
 
 
@@ -133,7 +137,7 @@ def _cells(name, contender, measured):
         "Disk": shown("disk", _size),
         "Build": shown("build_seconds", "{:.1f} s".format),
         "Pays off": _break_even(record, measured.get("torch")),
-        "Bytes read": shown("read_ratio", "{:.2f}x".format),
+        "Bytes read": shown("read_ratio", "{:.2f}x".format) + " (cut off)" * record.get("cut_off", False),
         "Classes in a batch": shown("classes_per_batch", "{:.1f}".format) if kind == "cold" else "",
         "Output": shown("check", str),
         "Best setting": "".join(settings[:1]) + (f" ({'; '.join(others)})" if others else ""),

@@ -1,8 +1,10 @@
 """Running a workload: every contender and setting in a fresh process, one after another."""
 
+import compileall
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import shutil
 import signal
@@ -41,7 +43,9 @@ class Runner:
                     raise NotRun(f"{missing} is not installed")
                 if contender == OURS:  # Its kernels are compiled once on a machine, not in each process.
                     self._trial("warm_up", OURS, self._job(name, BATCH), self._empty("warm-up"))
-                rows = (contender == "torch" and workload.fly_rows) or workload.rows
+                rows = workload.rows
+                if contender == "torch" and workload.fly_rows:
+                    rows = workload.fly_rows * math.ceil(machine.CORES / 2)
                 job = self._job(name, max(2 * BATCH, rows // 32) if self._quick else rows)
                 yield contender, {"rows": job.rows} | getattr(self, workload.kind)(contender, job)
             except NotRun as reason:
@@ -67,7 +71,7 @@ class Runner:
         limit = job.workload.memory_limit
         with machine.memory_limit(limit) if limit else contextlib.nullcontext() as group:
             epochs = 2 if limit or self._quick else 5
-            record = self.load(contender, job, cold=True, epochs=epochs, seconds=0, longest=4, group=group)
+            record = self.load(contender, job, cold=True, epochs=epochs, seconds=0, longest=5, group=group)
         if record["read_ratio"] < 0.9:
             raise NotRun("the files stayed in memory; put --work on a disk")
         return record
@@ -99,6 +103,7 @@ class Runner:
         return built | trials[0] | {"seconds": seconds} | self._read_back(contender, job, store)
 
     def startup(self, contender, job):
+        compileall.compile_dir(_CHECKOUT / OURS, quiet=2)  # As installing it does.
         store, built = self._store(contender, job)
         trials = [self._trial("load", contender, job, store) for _ in range(self._repeats)]
         help_seconds = []

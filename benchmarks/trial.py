@@ -38,7 +38,7 @@ def load(contender, job, store, setting, epochs=0, seconds=0, best=0, cold=False
     for batch in loader:
         answer.setdefault("first_batch", time.perf_counter() - started)
         summary.add(batch)
-        if longest and time.perf_counter() > started + answer["first_batch"] + longest / 2:
+        if longest and time.perf_counter() > started + answer["first_batch"] + longest / 4:
             whole = False
             break
     del batch
@@ -54,6 +54,7 @@ def load(contender, job, store, setting, epochs=0, seconds=0, best=0, cold=False
         times.append(took / share)
         if cold:
             ratios.append((machine.bytes_read() - read) / (machine.disk_size(store) * share))
+            answer["cut_off"] = share < 1
         if job.rows / min(times) < _HOPELESS * best:
             break
     answer |= {"seconds": times, "summary": summary.result(whole)}

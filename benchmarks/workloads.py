@@ -33,7 +33,7 @@ class Workload:
     targets: tuple[Target, ...]
     stored: tuple[Step, ...] = ()  # What a peer applies once; cachecomp is given the whole pipeline.
     live: tuple[Step, ...] = ()
-    fly_rows: int | None = None  # torch keeps nothing, so a shorter epoch has the same rate.
+    fly_rows: int | None = None  # For each two cores. torch keeps nothing, so a shorter epoch has the same rate.
     memory_limit: int | None = None
 
     @property
@@ -91,7 +91,7 @@ WORKLOADS = {
         "Resize 256, CenterCrop 224, ToTensor, Normalize", "load", "photos", 4096, ("torch", *STORES),
         (faster(4, "ffcv"), faster(100, "torch")), CROP_224, (FLOAT, NORMALISE), fly_rows=1024),
     "raw": Workload(
-        "Resize 256, CenterCrop 224, PILToTensor", "load", "photos", 4096, ("torch", *STORES),
+        "Resize 256, CenterCrop 224, PILToTensor", "load", "photos", 4096, ("torch", *STORES, "tuned"),
         (faster(2, *STORES),), CROP_224, BYTES, fly_rows=1024),
     "train-256": Workload(
         "Resize (256, 256), RandomResizedCrop 224, flip, ToTensor, Normalize", "load", "photos", 4096,
@@ -128,7 +128,8 @@ WORKLOADS = {
         "building Resize 256, CenterCrop 224 from JPEGs", "build", "photos", 4096,
         WRITERS, (faster(2, *WRITERS),), CROP_224, BYTES),
     "build-small": Workload(
-        "building from 32x32 JPEGs", "build", "thumbnails", 50_000, ("memmap",), (faster(4, "memmap"),), live=BYTES),
+        "building from 32x32 JPEGs; the memmap is filled by torch's DataLoader",
+        "build", "thumbnails", 50_000, ("memmap",), (faster(4, "memmap"),), live=BYTES),
     "build-csv": Workload(
         "building from a CSV of 28 floats", "build", "floats", 1_000_000, ("pandas",), (faster(1, "pandas"),)),
     "csv-memory": Workload(

@@ -18,6 +18,7 @@ CONTENDERS = {
     "blocks": ("blocks", "cachecomp", "cachecomp, block shuffle"),
     "torch": ("on_the_fly", "torch", "torch on the fly"),
     "memmap": ("memmap", "numpy", "numpy memmap"),
+    "tuned": ("tuned", "torch", "memmap, reused buffer"),
     "ffcv": ("ffcv", "ffcv", "FFCV"),
     "tensordict": ("tensordict", "tensordict", "tensordict"),
     "litdata": ("litdata", "litdata", "LitData"),

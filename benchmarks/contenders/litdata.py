@@ -36,6 +36,8 @@ def settings(workload):
 
 def loader(job, store, workers):
     dataset = litdata.StreamingDataset(str(store), shuffle=True, drop_last=False)
-    batches = litdata.StreamingDataLoader(dataset, BATCH, num_workers=workers, persistent_workers=workers > 0)
+    batches = litdata.StreamingDataLoader(
+        dataset, batch_size=BATCH, num_workers=workers, persistent_workers=workers > 0
+    )
     finish = finisher(job.workload)
     return Epochs(lambda: ((finish(images), labels) for images, labels in batches))

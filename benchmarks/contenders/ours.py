@@ -14,7 +14,8 @@ def preload():
 
 def build(job, store):
     if not (job.source / "recipe.yaml").exists():
-        cachecomp.build(job.dataset(job.transform()), store / "cache" / "train")
+        dataset = job.stored() if job.workload.memory_limit else job.dataset(job.transform())
+        cachecomp.build(dataset, store / "cache" / "train")
         return
     recipe = (job.source / "recipe.yaml").read_text()
     for name in ("rows.csv", "tokenizer.json"):

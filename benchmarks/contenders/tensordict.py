@@ -1,10 +1,8 @@
 """A memory-mapped TensorDict, indexed a batch at a time."""
 
-import torch
 from tensordict import TensorDict
 
 from benchmarks.contenders.common import Epochs, decoded_batches, finisher, shuffled_batches, worker_counts
-from benchmarks.workloads import BATCH
 
 build_settings = worker_counts
 
@@ -19,21 +17,17 @@ def build(job, store, workers):
 
 
 def settings(workload):
-    return [{"gather": "index_select into one buffer"}, {"gather": "indexing"}]
+    return [{"gather": "index_select"}, {"gather": "indexing"}]
 
 
 def loader(job, store, gather):
     stored, finish = TensorDict.load_memmap(store), finisher(job.workload)
-    images = stored["images"]
-    buffer = torch.empty(BATCH, *images.shape[1:], dtype=images.dtype)
+
+    def select(indices):
+        return stored.apply(lambda tensor: tensor.index_select(0, indices), batch_size=indices.shape)
 
     def epoch():
-        for indices in shuffled_batches(job.rows):
-            if gather == "indexing":
-                batch = stored[indices]
-                yield finish(batch["images"]), batch["labels"]
-            else:
-                pixels = torch.index_select(images, 0, indices, out=buffer[: len(indices)])
-                yield finish(pixels), stored["labels"][indices]
+        for batch in map(select if gather == "index_select" else stored.__getitem__, shuffled_batches(job.rows)):
+            yield finish(batch["images"]), batch["labels"]
 
     return Epochs(epoch)
