@@ -28,8 +28,9 @@ def local_ranks() -> int:
 def memory_room(root: Path = Path("/")) -> int:
     """The bytes that this process could still take from the machine and its cgroups. The page cache counts as free."""
     rooms = [sys.maxsize]
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, KeyError):
         rooms.append(_numbers(root / "proc/meminfo")["MemAvailable:"] * 1024)
+    with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if controllers == "" or "memory" in controllers.split(","):

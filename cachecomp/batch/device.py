@@ -40,8 +40,8 @@ class DeviceReader:
 
     def __init__(self, cuda: Cuda, reader: Reader, routes: Mapping[str, Route]) -> None:
         self.cuda, self.reader, self.routes = cuda, reader, routes
-        on_host = [field for name, field in reader.fields.items() if not isinstance(routes.get(name), HomeRoute)]
-        self._ahead = ReadAhead(on_host)
+        self.on_host = [field for name, field in reader.fields.items() if not isinstance(routes.get(name), HomeRoute)]
+        self._ahead = ReadAhead(self.on_host)
         self._stacked = {name for name in reader.fields if is_stacked(reader, name)}
         # Collating makes no tensor of its own.
         self.complete = all(name in self._stacked or leaf.kind == "text" for name, leaf in reader.leaves.items())
@@ -92,12 +92,12 @@ class DeviceReader:
         else:
             view = work.view or whole(rows.shapes)
             spans, bases = route.bring(box_rows(rows.addresses.view(np.int64), rows.shapes, view, channels), pieces)
-        call, *arrays = view_jobs(
-            spans, rows.shapes[:, 2], view, work.conversion, work.erases, (height, width), program.channels_last
+        call, jobs, taps, table = view_jobs(
+            spans, rows.shapes, view, work.conversion, work.erases, (height, width), program.channels_last
         )
-        jobs, taps, table = map(self.cuda.pin, arrays)
+        tables = [self.cuda.pin(jobs), self.cuda.pin(taps), self.cuda.pin(table).view(program.lowering.dtype)]
         shape = (height, width, channels) if program.channels_last else (channels, height, width)
-        return self._view(call, bases, [jobs, taps, table.view(program.lowering.dtype)], pieces, shape)
+        return self._view(call, bases, tables, pieces, shape)
 
     def _view(
         self, call: Call, bases: Queued, tables: list[torch.Tensor], pieces: Pieces, shape: tuple[int, ...]

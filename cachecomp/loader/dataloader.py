@@ -14,9 +14,10 @@ from cachecomp.loader import delivery
 from cachecomp.loader.checks import refuse_source_sizes
 from cachecomp.loader.engine import Engine
 from cachecomp.loader.epoch import Epoch
-from cachecomp.loader.feed import DeviceMaker, fed
+from cachecomp.loader.feed import fed
 from cachecomp.loader.maker import Task
 from cachecomp.loader.order import Order
+from cachecomp.loader.parcels import DeviceMaker
 from cachecomp.loader.placement import Placed, gpu_of, refuse_missing_device
 from cachecomp.loader.resume import Position
 from cachecomp.loader.samplers import samplers_of
@@ -119,7 +120,7 @@ class DataLoader(data.DataLoader[Any]):
         if cuda := gpu_of(self):
             self._engine.placement.settle(self, cuda, self._engine.maker(self, pin=False))
             return self._engine.placement.placed
-        return self.device and Placed("staged", f"{self.device} is no CUDA device, so the CPU makes the batches")
+        return Placed("staged", f"{self.device} is no CUDA device, so the CPU's kernels run") if self.device else None
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest epoch stands: after the batches that were handed out, whatever was prefetched."""

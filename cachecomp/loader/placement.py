@@ -13,8 +13,8 @@ from cachecomp.errors import CacheError
 from cachecomp.kernels.cuda import runtime
 from cachecomp.kernels.cuda.driver import Refused
 from cachecomp.kernels.cuda.runtime import Cuda
-from cachecomp.loader.feed import DeviceMaker
 from cachecomp.loader.maker import LIGHT_ROW, Maker
+from cachecomp.loader.parcels import DeviceMaker
 from cachecomp.loader.samplers import samplers_of
 from cachecomp.store.structure import field_names
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _HOMES: dict[str, type[homes.Home]] = {"resident": homes.Resident, "mapped": homes.Mapped}
 _OF_THE_CARD, _OF_ITS_FREE_MEMORY = 0.1, 0.25  # The model may not have taken its own share yet.
 _OF_HOST_MEMORY, _FOR_STAGING = 0.5, 0.25
+_PARCEL_BYTES = 32 << 20
 _FOR_EACH_RANK = 2 << 30  # What a training process may yet need of the host's memory.
 
 
@@ -56,7 +57,7 @@ class Placement:
         self.placed: Placed | None = None
         self._made_for: Any = None
         self._device: DeviceReader | None = None
-        self._pinned_room = 0
+        self._parcel_bytes = self._pinned_room = 0
 
     def settle(self, loader: "DataLoader", cuda: Cuda, maker: Maker | None) -> Maker | None:
         """The maker to use in the place of the host's."""
@@ -68,13 +69,15 @@ class Placement:
                 same_cache = any(getattr(each, "num_replicas", 1) > 1 for each in samplers_of(loader))
                 routes, self.placed = _choose(cuda, maker.reader, loader.placement, same_cache)
                 self._device = DeviceReader(cuda, maker.reader, routes)
+                # From a resident cache, a batch can take the GPU less time than its launch takes Python.
+                scale = cuda.memory()[1] // (8 << 30) if self.placed.name == "resident" else 1
+                self._parcel_bytes = _PARCEL_BYTES * max(scale, 1)
             self._made_for = made_for
             self._pinned_room = int(machine.memory_room() * _FOR_STAGING) // machine.local_ranks()
         if maker is None or self._device is None:
             return maker
-        in_place = any(isinstance(route, HomeRoute) for route in self._device.routes.values())
         parts = maker.selection, maker.rows_of, maker.collate_fn, maker.batched, maker.allocate
-        return DeviceMaker(*parts, self._device, in_place, self._pinned_room)
+        return DeviceMaker(*parts, self._device, self._parcel_bytes, self._pinned_room)
 
 
 def _obstacle(maker: Maker | None) -> str:
@@ -115,7 +118,7 @@ def _choose(cuda: Cuda, reader: Reader, wanted: str, same_cache: bool) -> tuple[
             try:
                 routes, reason = _house(cuda, reader, chosen, kind, wanted == "auto", same_cache)
                 return routes, Placed(name, reason if wanted == "auto" else "it was asked for")
-            except (Refused, CacheError) as error:
+            except (Refused, CacheError, OSError) as error:
                 reasons.append(str(error))
             except torch.OutOfMemoryError:
                 reasons.append("the card has no room for the cache")

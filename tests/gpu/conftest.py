@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from cachecomp.kernels.cuda import jobs, runtime
+from cachecomp.kernels.cuda import runtime
 from cachecomp.loader.delivery import map_leaves
 from tests.gpu.standin import StandIn, Stream
 
@@ -69,7 +69,6 @@ def standin(monkeypatch):
     cuda = StandIn()
     monkeypatch.setattr(runtime, "count", lambda: 1)
     monkeypatch.setattr(runtime, "cuda_for", lambda device: cuda)
-    monkeypatch.setattr(jobs, "_TILE", (64, 32))  # The interpreter's time goes by the tile.
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
     yield Pretended(cuda)
     assert not cuda.faults

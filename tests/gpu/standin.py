@@ -33,6 +33,9 @@ def interpreted():
     importlib.import_module("triton.language")
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         spec.loader.exec_module(module)
+    for name, helper in list(vars(module).items()):
+        if name.startswith("_") and hasattr(helper, "rewrite"):  # Or each call would set the interpreter up again.
+            setattr(module, name, helper.rewrite())
     return module
 
 
@@ -156,9 +159,10 @@ class StandIn(Cuda):
         for tensor in tensors:
             if tensor.numel():
                 self._users[tensor.untyped_storage().data_ptr()].add(self.current)
+        return Mark(self.current)
 
     def mark(self):
-        return Mark(self.current)
+        return Mark(self.side)
 
     def holds(self, tensor):
         return tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() in self._blocks

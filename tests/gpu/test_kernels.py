@@ -18,7 +18,7 @@ def check(gpu, images, view, channels_last=False):
     cuda, rows, channels, size = gpu.cuda, rows_of(images), len(images[0]), tuple(view.window[0, 2:].tolist())
     spans = jobs.box_rows(rows.addresses.view(np.int64), rows.shapes, view, channels)
     spans, bases = Route(cuda).bring(spans, [(0, len(images))])
-    call, *tables = jobs.view_jobs(spans, rows.shapes[:, 2], view, None, [], size, channels_last)
+    call, *tables = jobs.view_jobs(spans, rows.shapes, view, None, [], size, channels_last)
     with cuda.aside():
         out = cuda.empty(
             (len(images), *size, channels) if channels_last else (len(images), channels, *size), torch.uint8

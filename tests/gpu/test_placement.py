@@ -9,7 +9,7 @@ import cachecomp
 from cachecomp import CacheError, machine
 from cachecomp.kernels.cuda import driver
 from cachecomp.kernels.cuda.runtime import Cuda
-from cachecomp.loader import engine, feed
+from cachecomp.loader import engine
 from tests.gpu.standin import StandIn
 from tests.support import EVAL, TRAIN, assert_same, run_python
 
@@ -72,7 +72,7 @@ def test_auto_pins_only_what_the_host_can_spare(standin, cache, size, monkeypatc
 def test_staging_prefetches_less_where_memory_is_short(standin, cache, monkeypatch):
     aheads, prefetched = [], engine.prefetched
     monkeypatch.setattr(engine, "prefetched", lambda *given: aheads.append(given[3]) or prefetched(*given))
-    for room in (64 * GB, feed._PIECE_BYTES):
+    for room in (64 * GB, 1 << 20):
         monkeypatch.setattr(machine, "memory_room", lambda room=room: room)
         iter(loader(cache, "staged", num_workers=1, prefetch_factor=8))
     assert aheads == [8, 1]

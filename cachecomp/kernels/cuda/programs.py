@@ -14,7 +14,8 @@ from cachecomp.kernels.cuda import jobs as layout
 _PRECISION, _HALF = tl.constexpr(PRECISION), tl.constexpr(1 << (PRECISION - 1))
 _CONSTANT, _REFLECT, _SYMMETRIC = (tl.constexpr(PAD_MODES[mode]) for mode in ("constant", "reflect", "symmetric"))
 _LINE, _FILL = tl.constexpr(layout.LINE), tl.constexpr(layout.FILL)
-_DOWN, _ACROSS, _ERASES, _ERASE = map(tl.constexpr, (layout.DOWN, layout.ACROSS, layout.ERASES, layout.ERASE))
+_DOWN, _ACROSS, _TAPS = map(tl.constexpr, (layout.DOWN, layout.ACROSS, layout.TAPS))
+_ERASES, _ERASE = tl.constexpr(layout.ERASES), tl.constexpr(layout.ERASE)
 # The axis that Triton lays a warp along where it cannot tell which addresses are neighbours. Only speed depends on it.
 _WARP_AXIS = tl.constexpr(0 if triton.__version__.startswith("3.6.") else 1)
 
@@ -80,10 +81,8 @@ def _level(total):
 
 
 @triton.jit
-def _blend(corner, inner, inner_weights, inner_step, outer, outer_weights, outer_step):
+def _blend(corner, inner, inner_size, inner_taps, inner_step, outer, outer_size, outer_taps, outer_step):
     """Pillow's two passes for each pixel: along the inner axis, rounded to a level, and then along the outer."""
-    inner_size, inner_taps = _number(inner), _number(inner + 4)
-    outer_size, outer_taps = _number(outer), _number(outer + 4)
     total = tl.full(corner.shape, _HALF, tl.int32)
     i = outer_taps * 0
     while i < outer_taps:
@@ -92,9 +91,9 @@ def _blend(corner, inner, inner_weights, inner_step, outer, outer_weights, outer
         while j < inner_taps:
             levels = tl.load(corner + (i * outer_step + j * inner_step)).to(tl.int32)
             j += 1
-            part += levels * tl.load(inner_weights + j * inner_size)
+            part += levels * tl.load(inner + j * inner_size)
         i += 1
-        total += _level(part) * tl.load(outer_weights + i * outer_size)
+        total += _level(part) * tl.load(outer + i * outer_size)
     return _level(total)
 
 
@@ -124,40 +123,47 @@ def view(
     PAD: tl.constexpr, ERASES: tl.constexpr, NOISY: tl.constexpr, ENTRIES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Crop, resize, pad, flip, convert and erase, a tile at a time.
+    """Crop, resize, pad, flip, convert and erase a tile of ROWS by COLUMNS pixels. MIXED means channels last.
 
-    An image is written as a matrix: (CHANNELS * HEIGHT, WIDTH), or if MIXED, (HEIGHT, WIDTH * CHANNELS). Each value is
-    one of its channel's ENTRIES in `table`: that of a level, of the fill, or of an erased pixel.
+    Each value is one of its channel's ENTRIES in `table`: that of a level, of the fill, or of an erased pixel.
     """
-    wide: tl.constexpr = WIDTH * (1 + MIXED * (CHANNELS - 1))
-    tall: tl.constexpr = CHANNELS * HEIGHT * WIDTH // wide
-    across: tl.constexpr = (wide + COLUMNS - 1) // COLUMNS
-    tiles: tl.constexpr = (tall + ROWS - 1) // ROWS * across
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    tiles: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS * across
     sample, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    column = tl.expand_dims(tile % across * COLUMNS + tl.arange(0, COLUMNS), 1 - _WARP_AXIS)
-    row = tl.expand_dims(tile // across * ROWS + tl.arange(0, ROWS), _WARP_AXIS)
-    # Whatever lies beyond the matrix still names a real pixel, so that no load needs a mask.
-    if MIXED:
-        channel, y, x = column % CHANNELS, row, column // CHANNELS
-    else:
-        channel, y, x = tl.minimum(row // HEIGHT, CHANNELS - 1), row % HEIGHT, column
-
     job = jobs + (first + sample) * (_ERASES + ERASES * _ERASE)
-    planes, stride = base + tl.load(job) + channel * tl.load(job + 1), tl.load(job + 2)
+    image, plane, stride = base + tl.load(job), tl.load(job + 1), tl.load(job + 2)
+    out += sample.to(tl.int64) * (CHANNELS * HEIGHT * WIDTH)
+    lane = tl.expand_dims(tl.arange(0, COLUMNS), 1 - _WARP_AXIS)
+    y = tl.expand_dims(tile // across * ROWS + tl.arange(0, ROWS), _WARP_AXIS)
+    # Whatever lies beyond the window still shows a real pixel, so that no load needs a mask.
     top, in_rows = _shown(job + _DOWN, y, HEIGHT, PAD)
-    left, in_columns = _shown(job + _ACROSS, x, WIDTH, PAD)
     if RESIZE:
-        row_taps, column_taps = taps + tl.load(job + _DOWN + 3) + top, taps + tl.load(job + _ACROSS + 3) + left
-        corner = planes + tl.load(row_taps) * stride + tl.load(column_taps)
-        if _number(job + 3) != 0:
-            entry = _blend(corner, job + _DOWN, row_taps, stride, job + _ACROSS, column_taps, 1)
-        else:
-            entry = _blend(corner, job + _ACROSS, column_taps, 1, job + _DOWN, row_taps, stride)
+        down, along = taps + tl.load(job + _TAPS), taps + tl.load(job + _TAPS + 2)
+        height, row_taps = _number(job + _DOWN), _number(job + _TAPS + 1)
+        width, column_taps = _number(job + _ACROSS), _number(job + _TAPS + 3)
+        rows = image + tl.load(down + top) * stride
     else:
-        entry = tl.load(planes + top * stride + left).to(tl.int32)
-    if PAD == _CONSTANT:
-        entry = tl.where(in_rows & in_columns, entry, _FILL)
-    for erase in tl.static_range(ERASES):
-        entry = _erased(entry, job + _ERASES + erase * _ERASE, channel, y, x, NOISY)
-    written = out + (sample.to(tl.int64) * tall + row) * wide + column
-    tl.store(written, tl.load(table + channel * ENTRIES + entry), mask=(row < tall) & (column < wide))
+        rows = image + top * stride
+
+    for turn in range(CHANNELS):  # Either way, a warp writes values that are neighbours.
+        if MIXED:
+            column = (tile % across * CHANNELS + turn) * COLUMNS + lane
+            channel, x = column % CHANNELS, column // CHANNELS
+            written = out + (y * (WIDTH * CHANNELS) + column)
+        else:
+            channel, x = turn, tile % across * COLUMNS + lane
+            written = out + ((channel * HEIGHT + y) * WIDTH + x)
+        left, in_columns = _shown(job + _ACROSS, x, WIDTH, PAD)
+        if RESIZE:
+            corner = rows + (channel * plane + tl.load(along + left))
+            if _number(job + _TAPS + 4) != 0:
+                entry = _blend(corner, down + top, height, row_taps, stride, along + left, width, column_taps, 1)
+            else:
+                entry = _blend(corner, along + left, width, column_taps, 1, down + top, height, row_taps, stride)
+        else:
+            entry = tl.load(rows + (channel * plane + left)).to(tl.int32)
+        if PAD == _CONSTANT:
+            entry = tl.where(in_rows & in_columns, entry, _FILL)
+        for erase in tl.static_range(ERASES):
+            entry = _erased(entry, job + _ERASES + erase * _ERASE, channel, y, x, NOISY)
+        tl.store(written, tl.load(table + channel * ENTRIES + entry), mask=(y < HEIGHT) & (x < WIDTH))

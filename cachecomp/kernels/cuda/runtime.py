@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ class Cuda:
     """
 
     def __init__(self, index: int) -> None:
+        torch.cuda.init()
         self.index, self.device = index, torch.device("cuda", index)
         self._side = torch.cuda.Stream(self.device)
         self.generator = torch.cuda.default_generators[index]
@@ -40,7 +41,9 @@ class Cuda:
     def memory(self) -> tuple[int, int]:
         """The card's free bytes, and all that this process may have."""
         free, total = torch.cuda.mem_get_info(self.index)
-        return free, int(total * torch.cuda.get_per_process_memory_fraction(self.index))
+        with contextlib.suppress(RuntimeError):  # An allocator that was plugged in may not tell.
+            total = int(total * torch.cuda.get_per_process_memory_fraction(self.index))
+        return free, total
 
     def register(self, address: int, size: int) -> int:
         return driver.register(self.index, address, size)
@@ -53,26 +56,35 @@ class Cuda:
 
     # For the consumer's thread.
 
-    def aside(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
         """Within, the device and its side stream are the current ones."""
-        return torch.cuda.stream(self._side)
+        with torch.cuda.device(self.index):  # `torch.cuda.stream` alone would start a context on the device before.
+            before = torch.cuda.current_stream(self.index)
+            torch.cuda.set_stream(self._side)
+            try:
+                yield
+            finally:
+                torch.cuda.set_stream(before)
 
     def consumer(self) -> int:
         """Names the current stream, quickly enough to be asked for every batch."""
         return torch.accelerator.current_stream(self.index).stream_id
 
-    def hand_over(self, done: Any, tensors: Iterable[torch.Tensor]) -> None:
-        """Let the current stream use tensors of the side stream's, which are finished at the mark `done`."""
+    def mark(self) -> Any:
+        """An event after all that the side stream has been given."""
+        return self._side.record_event()
+
+    def hand_over(self, done: Any, tensors: Iterable[torch.Tensor]) -> Any:
+        """Let the current stream use tensors of the side stream's, which are finished at the mark `done`.
+
+        Returns an event for when it gets there, whose `synchronize` sleeps and does not spin.
+        """
         stream = torch.cuda.current_stream(self.index)
         stream.wait_event(done)
         for tensor in tensors:
             tensor.record_stream(stream)
-
-    def mark(self) -> Any:
-        """An event on the current stream. Its `synchronize` sleeps, and does not spin."""
-        event = torch.cuda.Event(blocking=True)
-        event.record(torch.cuda.current_stream(self.index))
-        return event
+        return stream.record_event(torch.cuda.Event(blocking=True))
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.device
