@@ -4,17 +4,20 @@ import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.chunks import TextFile
 from cachecomp.sources.table.pieces import Piece
 from cachecomp.sources.table.spelling import quoted
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from cachecomp.sources.table.strings import Strings
+
+EXACT_BELOW = 1e14  # From about here, a float64 may hide a fraction or a last digit.
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,9 @@ class Cells:
     names: Sequence[str]
     piece: Piece
     rows: NDArray[np.int64]  # In the piece.
-    texts: dict[int, NDArray[np.object_]]
+    texts: dict[int, "Strings"]
     numbers: dict[int, NDArray[np.float64]]  # NaN where a cell is not a plain number of modest size.
-    leftovers: dict[int, NDArray[np.object_]]  # The text of those cells, for the columns that have any.
+    leftovers: dict[int, "Strings"]  # The text of those cells, for the columns that have any.
     decimal: str
     decimal_stated: bool
 
@@ -33,7 +36,7 @@ class Cells:
         return len(self.rows)
 
     def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "Cells":
-        def take(columns: dict[int, NDArray[Any]]) -> dict[int, NDArray[Any]]:
+        def take(columns: dict[int, Any]) -> dict[int, Any]:
             return {column: values[rows] for column, values in columns.items()}
 
         return replace(
@@ -48,23 +51,29 @@ class Cells:
     def lines(self) -> NDArray[np.int64]:
         return self.piece.lines[self.rows]
 
-    def map(self, column: int, meaning: Callable[[str], T]) -> list[T]:
+    def map(self, column: int, meaning: Callable[[str], object], dtype: DTypeLike = object) -> NDArray[Any]:
         """The meaning of each text, worked out once for each spelling. A ValueError says what is wrong with one."""
-        return self._map(self.texts[column].tolist(), range(len(self)), column, meaning)
+        return self._map(self.texts[column], range(len(self)), column, meaning, dtype)
 
-    def map_leftovers(self, column: int, meaning: Callable[[str], T]) -> tuple[NDArray[np.intp], list[T]]:
+    def map_leftovers(
+        self, column: int, meaning: Callable[[str], object], dtype: DTypeLike = object
+    ) -> tuple[NDArray[np.intp], NDArray[Any]]:
         """The same for the cells that `numbers` lacks, with their rows."""
-        rows = np.flatnonzero(np.isnan(self.numbers[column]))
-        return rows, self._map(self.leftovers[column][rows].tolist(), rows, column, meaning)
+        lacking = np.isnan(self.numbers[column])
+        rows = np.flatnonzero(lacking)
+        return rows, self._map(self.leftovers[column][lacking], rows, column, meaning, dtype)
 
-    def _map(self, texts: list[str], rows: Any, column: int, meaning: Callable[[str], T]) -> list[T]:
-        meanings = {}
-        for text in dict.fromkeys(texts):
-            try:
-                meanings[text] = meaning(text)
-            except ValueError as problem:
-                raise self.error(rows[texts.index(text)], column, str(problem)) from None
-        return list(map(meanings.__getitem__, texts))
+    def _map(
+        self, texts: "Strings", rows: Any, column: int, meaning: Callable[[str], object], dtype: DTypeLike
+    ) -> NDArray[Any]:
+        spellings, places = texts.distinct()
+        meanings = []
+        try:
+            for text in spellings:
+                meanings.append(meaning(text))
+        except ValueError as problem:
+            raise self.error(rows[np.argmax(places == len(meanings))], column, str(problem)) from None
+        return np.fromiter(meanings, dtype, len(meanings)).take(places)
 
     def error(self, row: int, column: int, problem: str) -> CacheError:
         reader = self.piece.dialect.reader(io.StringIO(self.piece.data.decode(), newline=""))

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 2 << 20
 MAX_ROW_BYTES = 16 << 20
 _HEAD_BYTES = 1 << 20
 _UNPACK: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -25,8 +26,17 @@ _UNPACK: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, 
 class Chunk:
     data: bytes  # Ends with a line end.
     first_line: int
-    count: int  # Of lines.
+    ends: NDArray[np.intp]  # Where each line's last byte is.
     stored: int = 0  # How far into the file on disk reading had got.
+
+    def __add__(self, more: "Chunk") -> "Chunk":
+        return Chunk(
+            self.data + more.data, self.first_line, np.append(self.ends, more.ends + len(self.data)), more.stored
+        )
+
+    @property
+    def count(self) -> int:
+        return len(self.ends)
 
     def lines(self) -> list[str]:
         return list(io.StringIO(self.data.decode(), newline=""))
@@ -35,9 +45,8 @@ class Chunk:
         skipped = min(line + 1 - self.first_line, self.count)
         if skipped <= 0:
             return self
-        rest = io.TextIOWrapper(io.BytesIO(self.data), "latin-1", newline="")
-        size = sum(len(rest.readline()) for _ in range(skipped))
-        return Chunk(self.data[size:], line + 1, self.count - skipped, self.stored)
+        size = self.ends[skipped - 1] + 1
+        return Chunk(self.data[size:], line + 1, self.ends[skipped:] - size, self.stored)
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class TextFile:
 
     def chunks(self, width: int = 1) -> Generator[Chunk, None, None]:
         """They grow with the `width` of a row, as each has a cost for every column."""
-        return self._cut(CHUNK_BYTES * (1 + width // 3000))
+        return self._cut(CHUNK_BYTES * (1 + min(width // 500, 7)))
 
     def _cut(self, size: int) -> Generator[Chunk, None, None]:
         line, rest = 1, b""
@@ -74,15 +83,15 @@ class TextFile:
             if data:
                 data = data.removeprefix(codecs.BOM_UTF8) if line == 1 else data
                 self._check_utf8(data, line)
-                count = _count_lines(data)
-                yield Chunk(data, line, count, stored)
-                line += count
+                ends = line_ends(data)
+                yield Chunk(data, line, ends, stored)
+                line += len(ends)
 
     def head(self) -> Chunk:
         """The first lines."""
-        head = Chunk(b"", 1, 0)
+        head = Chunk(b"", 1, line_ends(b""))
         for chunk in self._cut(_HEAD_BYTES):
-            head = Chunk(head.data + chunk.data, 1, head.count + chunk.count, chunk.stored)
+            head += chunk
             if head.count > 3 and len(head.data) > _HEAD_BYTES // 2:
                 break
         return head
@@ -110,17 +119,17 @@ class TextFile:
                 data.decode()
         except UnicodeDecodeError as error:
             raise self.error(
-                line + _count_lines(data[: error.start]),
+                line + len(line_ends(data[: error.start])),
                 f"byte 0x{data[error.start]:02x} is not UTF-8 text. Save the file as CSV in UTF-8, or give the split "
                 "its `encoding`, such as cp1252, utf-16 or gb18030.",
             ) from None
 
 
-def _count_lines(data: bytes) -> int:
+def line_ends(data: bytes) -> NDArray[np.intp]:
     codes = np.frombuffer(data, np.uint8)
     ends = codes == ord("\n")
     if b"\r" in data:
         returns = codes == ord("\r")
         returns[:-1] &= ~ends[1:]
         ends |= returns
-    return int(np.count_nonzero(ends))
+    return np.flatnonzero(ends)

@@ -1,110 +1,96 @@
-"""DuckDB, which turns a piece into columns. Nothing that a user wrote becomes part of its SQL."""
+"""Arrow's CSV reader, which turns a piece into columns. Unlike polars, it still works in a process that was forked."""
 
-import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
+from pyarrow import compute, csv
 
+from cachecomp.sources.table.cells import EXACT_BELOW
 from cachecomp.sources.table.pieces import Piece
+from cachecomp.sources.table.spelling import MISSING
+from cachecomp.sources.table.strings import Strings
 
-Columns = dict[int, NDArray[Any]]
-
-EXACT_BELOW = 1e14  # From about here, a float64 may hide a fraction or a last digit.
-_SETTINGS: dict[str, Any] = {
-    "threads": 1,
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "temp_directory": "",
-    "enable_external_file_cache": False,  # The scratch file keeps its name from piece to piece.
-}
+Columns = tuple[dict[int, Strings], dict[int, NDArray[np.float64]], dict[int, Strings]]
 
 
 class Refused(Exception):
-    """DuckDB could not read a piece, or did not find its rows."""
+    """Arrow could not read a piece, or did not find its rows."""
 
 
 class Engine:
-    """Reads the `texts` and `numbers` columns of pieces, for one thread at a time."""
+    """Reads the pieces of one pass, on any number of threads."""
 
     def __init__(self, width: int, decimal: str, texts: Sequence[int], numbers: Sequence[int]) -> None:
-        import duckdb
+        self._names = list(map(str, range(width)))
+        self._decimal, self._texts, self._numbers = decimal, texts, numbers
+        self._plain = frozenset(numbers) - set(texts)  # All numbers or gaps, so far.
+        self._gaps = frozenset({""})  # As spelt so far. Each slows Arrow down.
+        # What Arrow takes for a finite number, so that a cell means the same whichever way it is read.
+        self._numeral = rf"^[ \t]*[+-]?([0-9]+[{decimal}]?[0-9]*|[{decimal}][0-9]+)([eE][+-]?[0-9]+)?[ \t]*$"
 
-        self._width, self._decimal, self._texts, self._numbers = width, decimal, texts, numbers
-        self._plain = set(numbers) - set(texts) if decimal == "." else set()  # All numbers or empty, so far.
-        self._failure = duckdb.Error
-        self._connection = duckdb.connect(config=_SETTINGS)
-        self._connection.execute("SET enable_progress_bar = false")
-        if self._connection.sql("FROM duckdb_optimizers() WHERE name = 'type_pushdown'").fetchall():
-            self._connection.execute("SET disabled_optimizers = 'type_pushdown'")  # It makes try_cast raise.
-        self._scratch = tempfile.TemporaryFile()  # noqa: SIM115
-
-    def close(self) -> None:
-        self._connection.close()
-        self._scratch.close()
-
-    def read(self, piece: Piece) -> tuple[Columns, Columns, Columns]:
+    def read(self, piece: Piece) -> Columns:
         """The `texts`, `numbers` and `leftovers` of Cells."""
-        self._scratch.seek(0)
-        self._scratch.write(piece.data)
-        self._scratch.truncate()
-        underscores = b"_" in piece.data  # DuckDB would read 2021_03 as a number.
-        if self._plain and not underscores:
+        if plain := self._plain:
             with suppress(Refused):  # Faster, but one word stops it.
-                return self._columns(piece, "c{0}", self._plain)
-        spelling = "c{0}" if self._decimal == "." else "replace(replace(c{0}, '.', '!'), ',', '.')"
-        texts, numbers, leftovers = self._columns(piece, f"replace({spelling}, '_', '!')" if underscores else spelling)
-        self._plain -= {column for column, cells in leftovers.items() if cells.any()}
-        return texts, numbers, leftovers
-
-    def _columns(self, piece: Piece, spelling: str, typed: Collection[int] = ()) -> tuple[Columns, Columns, Columns]:
-        number = f"try_cast({spelling} AS DOUBLE)"
-        casts = [f"c{column}" if column in typed else number.format(column) for column in self._numbers]
-        found = self._select(piece, [*map("c{}".format, self._texts), *casts], typed)
-        texts = {column: _filled(values, "") for column, values in zip(self._texts, found, strict=False)}
-        numbers, leftovers, again = {}, {}, []
-        for column, values in zip(self._numbers, found[len(texts) :], strict=True):
-            numbers[column] = filled = _filled(values, np.nan)
-            if np.abs(filled).max() < EXACT_BELOW:
-                continue
-            exact = np.abs(filled) < EXACT_BELOW
-            numbers[column] = np.where(exact, filled, np.nan)
-            if column in texts:
-                leftovers[column] = texts[column]
-            elif column in typed and (exact | np.ma.getmaskarray(values)).all():
-                leftovers[column] = np.broadcast_to(np.array("", object), len(filled))
+                return self._columns(piece, plain)
+        texts, numbers, leftovers = self._columns(piece, ())
+        for column in plain.intersection(leftovers):
+            odd, _ = leftovers[column][np.isnan(numbers[column])].distinct()
+            if MISSING.issuperset(map(str.lower, odd)):
+                self._gaps |= set(odd)
             else:
-                again.append(column)
-        if again:
-            leftover = f"CASE WHEN abs({number}) < {EXACT_BELOW} THEN NULL ELSE c{{0}} END"
-            found = self._select(piece, list(map(leftover.format, again)), ())
-            leftovers |= {column: _filled(values, "") for column, values in zip(again, found, strict=True)}
+                self._plain -= {column}
         return texts, numbers, leftovers
 
-    def _select(self, piece: Piece, expressions: list[str], typed: Collection[int]) -> list[NDArray[Any]]:
-        self._scratch.seek(0)
-        quote = (piece.dialect.quote or "").replace("'", "''")
-        selected = ", ".join(f"{expression} AS x{index}" for index, expression in enumerate(expressions or ["1"]))
-        types = ", ".join(f"c{column}: '{'DOUBLE' if column in typed else 'VARCHAR'}'" for column in range(self._width))
-        line_end = "" if piece.data.endswith(b"\r\n") else r"new_line = '\n',"  # Told of CRLF, DuckDB loses rows.
-        size = len(piece.data) + 64
-        query = f"""
-            SELECT {selected} FROM read_csv(
-                '/dev/fd/{self._scratch.fileno()}', columns = {{{types}}}, auto_detect = false, header = false,
-                delim = chr({ord(piece.dialect.delimiter)}), quote = '{quote}', escape = '{quote}', comment = '',
-                {line_end} strict_mode = true, parallel = false, compression = 'none',
-                max_line_size = {size}, buffer_size = {size}
-            )"""
+    def _columns(self, piece: Piece, plain: Collection[int]) -> Columns:
+        worded = [*self._texts, *{*self._numbers}.difference(self._texts, plain)]
+        batch = self._parse(piece, dict.fromkeys(plain, pa.float64()) | dict.fromkeys(worded, pa.string()))
+        strings = {column: Strings(batch.column(index)) for index, column in enumerate(worded, len(plain))}
+        numbers = {column: self._cast(strings[column].array) for column in self._numbers if column not in plain}
+        leftovers = {column: strings[column] for column, values in numbers.items() if np.isnan(values).any()}
+        if plain:
+            values = np.asarray(batch.select(range(len(plain))).to_tensor(null_to_nan=True, row_major=False)).T
+            numbers |= zip(plain, values, strict=True)
+            exact = (values.min(axis=1) > -EXACT_BELOW) & (values.max(axis=1) < EXACT_BELOW)
+            for index, column in enumerate(plain):
+                if not exact[index]:
+                    if np.count_nonzero(np.abs(values[index]) < EXACT_BELOW) + batch[index].null_count < len(batch):
+                        raise Refused("the text of a number is needed")
+                    leftovers[column] = Strings.empty(len(batch))
+        return {column: strings[column] for column in self._texts}, numbers, leftovers
+
+    def _parse(self, piece: Piece, types: dict[int, Any]) -> Any:
+        delimiter, quote = piece.dialect.delimiter, piece.dialect.quote or False
+        named = {str(column): kind for column, kind in (types or {0: pa.string()}).items()}
         try:
-            found = list(self._connection.execute(query).fetchnumpy().values())
-        except self._failure as error:
+            table = csv.read_csv(
+                pa.py_buffer(piece.data),
+                # One block, since Arrow loses half of a quoted CRLF that lies between two.
+                csv.ReadOptions(use_threads=False, block_size=len(piece.data), column_names=self._names),
+                csv.ParseOptions(delimiter=delimiter, quote_char=quote, newlines_in_values=True),
+                csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=named,
+                    include_columns=list(named),
+                    null_values=list(self._gaps),
+                    decimal_point=self._decimal,
+                ),
+            )
+        except pa.ArrowInvalid as error:
             raise Refused(str(error).partition("\n")[0]) from error
-        if len(found[0]) != len(piece.lines):
-            raise Refused(f"found {len(found[0])} rows of {len(piece.lines)}")
-        return found[: len(expressions)]
+        if len(table) != len(piece.lines):
+            raise Refused(f"found {len(table)} rows of {len(piece.lines)}")
+        return table.combine_chunks().to_batches()[0]
 
-
-def _filled(values: NDArray[Any], filler: str | float) -> NDArray[Any]:
-    return np.where(values.mask, filler, values.data) if isinstance(values, np.ma.MaskedArray) else values
+    def _cast(self, texts: Any) -> NDArray[np.float64]:
+        found = compute.match_substring_regex(texts, self._numeral)
+        numerals = compute.ascii_trim_whitespace(texts.filter(found))
+        if self._decimal == ",":
+            numerals = compute.replace_substring(numerals, ",", ".")
+        values = np.full(len(texts), np.nan)
+        values[np.from_dlpack(found.cast(pa.uint8())).view(bool)] = np.from_dlpack(numerals.cast(pa.float64()))
+        return np.where(np.abs(values) < EXACT_BELOW, values, np.nan)

@@ -1,7 +1,8 @@
 """A file as pieces of whole, regular rows, each row with its line.
 
-DuckDB is fast, but it counts rows rather than lines, and passes over some faults. So it gets a chunk as it is
-only if every line is one full row. Any other chunk is first read strictly by the csv module, and written again.
+Arrow is fast and refuses a row of the wrong width, but it counts rows rather than lines, and passes over misplaced
+quotes. So it gets a chunk as it is only if all quotes wrap cells and no row is blank. Any other chunk is first read
+strictly by the csv module, and written again.
 """
 
 import codecs
@@ -13,9 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError
-from cachecomp.sources.table.chunks import MAX_ROW_BYTES, Chunk, TextFile
+from cachecomp.sources.table.chunks import MAX_ROW_BYTES, Chunk, TextFile, line_ends
 from cachecomp.sources.table.dialect import Dialect, Layout
 from cachecomp.sources.table.spelling import quoted
+
+_SPACE_BYTES = bytes([*range(0x21), *range(0x80, 0xC3), 0xE1, 0xE2, 0xE3])  # Of Unicode's spaces, in UTF-8.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,55 +29,55 @@ class Piece:
 
 
 def pieces(file: TextFile, layout: Layout, blank_rows: str | None, chunks: Iterator[Chunk]) -> Iterator[Piece]:
-    body = (chunk for whole in chunks if (chunk := whole.after(layout.header_line)).count)
+    body = (rest for whole in chunks if (rest := whole.after(layout.header_line)).count)
     tidier = _Tidier(file, layout, blank_rows)
     for chunk in body:
-        if _is_regular(chunk, layout):
-            yield Piece(chunk.data, np.arange(chunk.first_line, chunk.first_line + chunk.count), layout.dialect)
-        else:
-            yield from tidier.pieces(chunk, body)
+        while chunk.count:
+            if tidier.gap or (piece := _regular_rows(chunk, layout)) is None:
+                yield from tidier.pieces(chunk, body)
+                break
+            yield piece
+            chunk = chunk.after(chunk.first_line + int(np.searchsorted(chunk.ends, len(piece.data))) - 1)
+            if chunk.count and (more := next(body, None)):  # A row runs on.
+                chunk += more
 
 
-def _is_regular(chunk: Chunk, layout: Layout) -> bool:
+def _regular_rows(chunk: Chunk, layout: Layout) -> Piece | None:
+    """The rows that end in the chunk, if there are any and Arrow may have them as they are."""
     dialect, data = layout.dialect, chunk.data
-    if dialect.spaced or dialect.escape or not 1 < layout.width <= len(layout.header.names):
-        return False
-    if data.startswith(codecs.BOM_UTF8):  # DuckDB would drop it from the first text.
-        return False
+    if dialect.spaced or dialect.escape or dialect.delimiter == "\0" or layout.width > len(layout.header.names):
+        return None
+    if data.startswith(codecs.BOM_UTF8):  # Arrow would drop it from the first text.
+        return None
     codes = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(codes == ord("\n"))
-    if len(ends) != chunk.count or (b"\r" in data and not (codes[ends - 1] == ord("\r")).all()):
-        return False
-    is_delimiter = codes == ord(dialect.delimiter)
-    delimiters = np.count_nonzero(is_delimiter)
+    lasts = np.arange(chunk.count)  # The lines on which rows end.
     if dialect.quote and dialect.quote.encode() in data:
-        # Quotes must pair up within a line, each pair wrapping a cell or touching the next pair.
+        # Each pair of quotes must wrap a cell or touch the next pair.
         quotes = np.flatnonzero(codes == ord(dialect.quote))
-        if (np.searchsorted(quotes, ends) % 2).any():
-            return False
         outside = codes[np.append(quotes[0::2] - 1, quotes[1::2] + 1)]
-        if not np.isin(outside, list(f"{dialect.delimiter}{dialect.quote}\r\n".encode())).all():
-            return False
-        before = np.searchsorted(np.flatnonzero(is_delimiter), quotes)
-        delimiters -= (before[1::2] - before[0::2]).sum()
-    # DuckDB refuses a short row, so the total rules out a long one.
-    return bool(delimiters == chunk.count * (layout.width - 1)) and not _may_be_blank(codes, ends, dialect)
+        lasts = np.flatnonzero(np.searchsorted(quotes, chunk.ends) % 2 == 0)
+        if not len(lasts) or outside.tobytes().translate(None, f"{dialect.delimiter}{dialect.quote}\r\n".encode()):
+            return None
+    bounds = np.append(0, chunk.ends[lasts] + 1)
+    if np.diff(bounds).max() > MAX_ROW_BYTES or _may_be_blank(data, bounds[:-1], bounds[1:], dialect):
+        return None
+    return Piece(data[: bounds[-1]], chunk.first_line + np.append(0, lasts[:-1] + 1), dialect)
 
 
-def _may_be_blank(codes: NDArray[np.uint8], ends: NDArray[np.intp], dialect: Dialect) -> bool:
-    """Whether some line has no byte that surely belongs to a cell."""
-    quote = ord(dialect.quote or " ")
-    sure = np.arange(256) > ord(" ")
-    sure[[ord(dialect.delimiter), quote, *range(0x80, 0xC3), 0xE1, 0xE2, 0xE3]] = False  # Unicode has more spaces.
-    starts = np.append(0, ends[:-1] + 1)
-    firsts = codes[starts + (codes[starts] == quote)]
-    return not sure[firsts].all() and not np.logical_or.reduceat(sure[codes], starts).all()
+def _may_be_blank(data: bytes, starts: NDArray[np.intp], stops: NDArray[np.intp], dialect: Dialect) -> bool:
+    """Whether some row has no byte that surely belongs to a cell."""
+    doubtful = _SPACE_BYTES + f"{dialect.delimiter}{dialect.quote or ''}".encode()
+    is_doubtful = np.isin(np.arange(256), list(doubtful))
+    for step in range(4):  # The first bytes settle most rows.
+        unsettled = is_doubtful[np.frombuffer(data, np.uint8)[np.minimum(starts + step, stops - 1)]]
+        starts, stops = starts[unsettled], stops[unsettled]
+    return not all(data[start:stop].lstrip(doubtful) for start, stop in zip(starts, stops, strict=True))
 
 
 def explain(file: TextFile, layout: Layout, piece: Piece, cause: object) -> CacheError:
-    """The error for a piece that DuckDB refused, with the line at fault."""
+    """The error for a piece that Arrow refused, with the line at fault."""
     if piece.dialect is layout.dialect:
-        chunk = Chunk(piece.data, int(piece.lines[0]), len(piece.lines))
+        chunk = Chunk(piece.data, int(piece.lines[0]), line_ends(piece.data))
         try:
             list(_Tidier(file, layout, "skip").pieces(chunk, iter(())))
         except CacheError as error:

@@ -1,14 +1,15 @@
 """The rows that one split takes from its file."""
 
+import hashlib
 import stat
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
-from threading import get_ident
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -18,7 +19,6 @@ from cachecomp.machine import cores
 from cachecomp.sources.table.cells import Cells
 from cachecomp.sources.table.chunks import Chunk, TextFile
 from cachecomp.sources.table.dialect import Layout, find_layout
-from cachecomp.sources.table.engine import Engine, Refused
 from cachecomp.sources.table.header import asked
 from cachecomp.sources.table.pieces import Piece, explain, pieces
 from cachecomp.sources.table.selection import Selection
@@ -38,14 +38,12 @@ class Reader:
     @cached_property
     def digest(self) -> str:
         self._check_unchanged()
-        digest = xxhash.xxh3_128()
+        algorithm: Any = xxhash.xxh3_128
         try:
             with self.file.path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
+                return str(hashlib.file_digest(file, algorithm).hexdigest())
         except OSError as error:
             raise self.file.unreadable(error) from error
-        return digest.hexdigest()
 
     @cached_property
     def head(self) -> Chunk:
@@ -85,31 +83,24 @@ class Reader:
 
     def cells(self, texts: Iterable[int], numbers: Iterable[int]) -> Iterator[Cells]:
         """One pass over the selected rows, parsed a few pieces ahead."""
+        from cachecomp.sources.table.engine import Engine, Refused
+
         layout, decimal = self.layout, self._decimal
         selection = Selection(self.options, layout)
         as_text, as_number = sorted({*texts, *selection.texts}), sorted({*numbers, *selection.numbers})
         threads = min(cores(), _MAX_THREADS)
-        engines: dict[int, Engine] = {}  # By thread.
+        engine = Engine(layout.width, decimal, as_text, as_number)
 
         def parse(piece: Piece) -> Cells:
-            if get_ident() not in engines:
-                engines[get_ident()] = Engine(layout.width, decimal, as_text, as_number)
             try:
-                columns = engines[get_ident()].read(piece)
+                columns = engine.read(piece)
             except Refused as cause:
                 raise explain(self.file, layout, piece, cause) from None
             stated = self.options.decimal is not None
             return Cells(self.file, layout.header.names, piece, np.arange(len(piece.lines)), *columns, decimal, stated)
 
-        def close_engines() -> None:
-            for engine in engines.values():
-                engine.close()
-
         read = taken = 0
-        with ExitStack() as stack:
-            stack.callback(close_engines)
-            pool = stack.enter_context(ThreadPoolExecutor(threads, "cachecomp-csv"))
-            chunks = stack.enter_context(closing(self.file.chunks(layout.width)))
+        with ThreadPoolExecutor(threads, "cachecomp-csv") as pool, closing(self.file.chunks(layout.width)) as chunks:
             parsing = (
                 pool.submit(parse, piece) for piece in pieces(self.file, layout, self.options.blank_rows, chunks)
             )

@@ -9,12 +9,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError, suggest
-from cachecomp.sources.table.cells import Cells
+from cachecomp.sources.table.cells import EXACT_BELOW, Cells
 from cachecomp.sources.table.dialect import Layout
-from cachecomp.sources.table.engine import EXACT_BELOW
 from cachecomp.sources.table.spec import CsvOptions, Value
-from cachecomp.sources.table.spelling import MISSING, NUMERAL, any_number, fold, key
+from cachecomp.sources.table.spelling import MISSING, NUMERAL, NUMERAL_STARTS, any_number, fold, key
 
+_LONGEST_WORD = len("-infinity")  # Of those for a number or a missing value.
 _TRUTHS = {True: {"true", "yes", "on", "1"}, False: {"false", "no", "off", "0"}}  # YAML reads these words as bools.
 
 
@@ -41,7 +41,7 @@ class Selection:
             return cells
         keep = np.ones(len(cells), bool)
         for column in self._where:
-            keep &= cells.map(column, self.test(column))
+            keep &= cells.map(column, self.test(column), bool)
         if self._options.part:
             position = self._positions(cells)
             keep &= (self._options.part[0] <= position) & (position < self._options.part[1])
@@ -82,8 +82,8 @@ class Selection:
             present = np.ones(len(cells), bool)
             if column in cells.leftovers:
                 rows, hashes = cells.map_leftovers(column, _bits)
-                bits[rows] = np.array([value or 0 for value in hashes], np.uint64)
-                present[rows] = [value is not None for value in hashes]
+                present[rows] = found = hashes != None  # noqa: E711
+                bits[rows[found]] = hashes[found]
             salt = xxhash.xxh3_64_intdigest(fold(self._header.names[column]).encode())
             total += _mix(bits ^ np.uint64(salt)) * present
         seed = np.uint64(xxhash.xxh3_64_intdigest(str(self._options.seed).encode()))
@@ -91,7 +91,11 @@ class Selection:
 
 
 def _bits(text: str) -> int | None:
-    name = key(text).replace("\r\n", "\n").replace("\r", "\n")
+    name = key(text)
+    if "\r" in name:
+        name = name.replace("\r\n", "\n").replace("\r", "\n")
+    if len(name) > _LONGEST_WORD and name[0] not in NUMERAL_STARTS:
+        return xxhash.xxh3_64_intdigest(name.encode())
     if name.lower() in MISSING:
         return None
     if (number := any_number(name)) is not None and abs(number) < EXACT_BELOW:

@@ -8,6 +8,7 @@ from functools import cache
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n"})
 NUMERAL = re.compile(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]{1,9})?")
+NUMERAL_STARTS = "0123456789+-.,"
 INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _WORDS = {
     "true": "1",
@@ -72,7 +73,7 @@ def any_number(text: str) -> float | None:
     """The value under whichever decimal mark fits, taking a lone mark for the decimal one."""
     if text.lower() in _WORDS:
         return float(_WORDS[text.lower()])
-    if text[:1] not in "0123456789+-.,":
+    if text[:1] not in NUMERAL_STARTS:
         return None
     if NUMERAL.fullmatch(text):
         return float(text.replace(",", "."))

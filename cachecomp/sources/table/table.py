@@ -72,7 +72,7 @@ class Table:
                 lines.append(cells.lines)
                 for name, spec in specs.items():
                     root = os.fspath(self._folder / Path(spec.root).expanduser())
-                    paths[name] += cells.map(columns[name], partial(_image_path, root, spec.suffix))
+                    paths[name] += cells.map(columns[name], partial(_image_path, root, spec.suffix)).tolist()
             self._lines = np.concatenate(lines)
         return paths
 

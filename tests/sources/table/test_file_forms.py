@@ -36,6 +36,7 @@ FORMS = {
     "tabs without quoting": ("\n".join(map("\t".join, ROWS)), {}),
     "bars": (saved(delimiter="|"), {}),
     "colons": (saved(delimiter=":"), {"delimiter": ":"}),
+    "nuls": ("\n".join(map("\0".join, ROWS)), {"delimiter": "\0", "quote": "none"}),
     "spaces": (saved(delimiter=" "), {"delimiter": " "}),
     "bom": ("\ufeff" + saved(quoting=csv.QUOTE_ALL), {}),
     "crlf": (saved(end="\r\n"), {}),
@@ -162,6 +163,16 @@ def test_a_line_past_the_limit_is_refused(tables):
 def test_a_long_text_is_read_whole(tables):
     texts = ["x" * 5_000_000, "y\n" * 200_000]
     assert tables.column(saved([["a", "b"], *([text, 1] for text in texts)]), TEXT) == texts
+
+
+def test_nul_bytes_and_line_breaks_survive_in_a_large_file(tables):
+    texts = [f'{"x" * (n % 23)}\0,\r\n"{n} and some more\0' for n in range(60_000)]
+    assert tables.column(saved([["a", "b"], *([text, text] for text in texts)], "\r\n"), TEXT) == texts
+
+
+def test_a_bad_row_below_line_breaks_in_cells_is_placed_on_its_line(tables, small_chunks):
+    with pytest.raises(CacheError, match="line 62: the row has 3 cells"):
+        tables.column("a,b\n" + '1,"x\ny\rz"\r\n' * 20 + "1,2,3\n", NUMBER)
 
 
 def test_a_missing_file_is_named(tables):

@@ -24,6 +24,23 @@ def test_int64_ids_survive_exactly(tables, values):
     assert column(tables, values, dtype="int64") == values
 
 
+@pytest.mark.parametrize("decimal", ".,")
+@pytest.mark.parametrize("first", ["1", "true"])  # A word sends the column the slower way.
+def test_long_numerals_are_correctly_rounded(tables, decimal, first):
+    halfway = "1.00000000000000011102230246251565404236316680908203125"
+    cells = [halfway, halfway + "1", "2.2250738585072011e-308", "2.4703282292062328e-324", " +.1e+1\t", "5."]
+    found = column(
+        tables, [first, *(cell.replace(".", decimal) for cell in cells)], {"decimal": decimal}, dtype="float64"
+    )
+    assert found == [1, *map(float, cells)]
+
+
+def test_gaps_and_words_may_appear_in_any_piece(tables, small_chunks):
+    meanings = {"1.5": 1.5, "NA": -1, "": -1, "nan": -1, "true": 1, "1e20": 1e20}
+    cells = [cell for odd in meanings for cell in [odd, "1.5"] * 10]
+    assert column(tables, cells, dtype="float64", missing=-1) == [meanings[cell] for cell in cells]
+
+
 def test_whole_numbers_may_be_spelt_in_any_way(tables):
     cells = ["12.0", " 7 ", "+3", "1e3", "007", "True", "1,234,567", "\N{MINUS SIGN}4", "NA"]
     assert column(tables, cells, dtype="int32", missing=-1) == [12, 7, 3, 1000, 7, 1, 1234567, -4, -1]
@@ -46,6 +63,8 @@ def test_whole_numbers_may_be_spelt_in_any_way(tables):
         ("NA", "float32", "is a missing value"),
         ("nan", "int64", "is a missing value"),
         ("2021_03", "float32", "is not a number"),
+        ("+-1", "float32", "is not a number"),
+        ("nan(1)", "float32", "is not a number"),
         ("0x10", "int64", "is not a number"),
         ("12 kg", "float32", "is not a number"),
         ("1,234", "float32", "is ambiguous"),

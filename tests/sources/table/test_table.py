@@ -6,6 +6,7 @@ import sys
 import threading
 
 import pytest
+import torch
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table import table as table_module
@@ -135,5 +136,17 @@ def test_an_abandoned_pass_leaves_no_thread(tables, small_chunks):
 
 
 def test_importing_needs_no_heavy_library():
-    code = "import sys, cachecomp.sources.table; print(*{'duckdb', 'tokenizers', 'pandas'} & set(sys.modules))"
+    code = "import sys, cachecomp.sources.table; print(*{'pyarrow', 'tokenizers', 'pandas'} & set(sys.modules))"
     assert not subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
+
+
+def test_a_process_that_has_read_a_table_can_fork_workers_that_read_one(tables):
+    tables.write("a,b\n1,x\n3,y\n")
+
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield tables.rows(PLAIN)["x"].tolist()
+
+    assert list(Rows()) == [[1, 3]]
+    loader = torch.utils.data.DataLoader(Rows(), None, num_workers=1, multiprocessing_context="fork", timeout=60)
+    assert list(loader) == [[1, 3]]

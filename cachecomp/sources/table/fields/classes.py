@@ -7,6 +7,7 @@ from decimal import Decimal
 from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.table.cells import Cells
@@ -45,13 +46,11 @@ class _Census:
 
     def add(self, cells: Cells) -> None:
         self._file = cells.file
-        texts = cells.texts[self._field.columns[0]].tolist()
-        lines: dict[str, int] = {}
-        for text, count in Counter(texts).items():
+        texts, places = cells.texts[self._field.columns[0]].distinct()
+        firsts = np.searchsorted(np.maximum.accumulate(places), np.arange(len(texts)))
+        for text, count, line in zip(texts, np.bincount(places).tolist(), cells.lines[firsts].tolist(), strict=True):
             for name in self._names_in(text):
-                if name not in self.counts:
-                    lines = lines or dict(zip(texts[::-1], cells.lines[::-1].tolist(), strict=True))
-                    self._lines[name] = lines[text]
+                self._lines.setdefault(name, line)
                 self.counts[name] += count
 
     def result(self) -> Fitted:
@@ -130,7 +129,7 @@ class LabelField(_Classes):
                 raise ValueError("is not a 64-bit integer, as the other labels are. Correct it.")
             return int(name)
 
-        return {self.name: Block(np.array(cells.map(self.columns[0], label), np.int64))}
+        return {self.name: Block(cells.map(self.columns[0], label, np.int64))}
 
 
 class MultilabelField(_Classes):
@@ -179,11 +178,11 @@ class CategoryField(Field):
         self._codes = self._codes or [
             {name: code for code, name in enumerate(names, 1)} for names in fitted["vocabularies"]
         ]
-        codes = np.stack([self._column(cells, index) for index in range(len(self.columns))], axis=1, dtype=np.int64)
+        codes = np.stack([self._column(cells, index) for index in range(len(self.columns))], axis=1)
         return {self.name: Block(codes[:, 0] if self._single else codes)}
 
-    def _column(self, cells: Cells, index: int) -> list[int]:
-        return cells.map(self.columns[index], lambda text: self._codes[index].get(key(text), 0))
+    def _column(self, cells: Cells, index: int) -> NDArray[np.int64]:
+        return cells.map(self.columns[index], lambda text: self._codes[index].get(key(text), 0), np.int64)
 
 
 class _CategoryFit:
@@ -193,7 +192,7 @@ class _CategoryFit:
 
     def add(self, cells: Cells) -> None:
         for texts, column in zip(self._texts, self._field.columns, strict=True):
-            texts.update(cells.texts[column].tolist())
+            texts.update(cells.texts[column].distinct()[0])
 
     def result(self) -> Fitted:
         vocabularies = [_in_order(set(map(key, texts)) - self._field.missing) for texts in self._texts]

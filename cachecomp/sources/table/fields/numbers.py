@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError
-from cachecomp.sources.table.cells import Cells
-from cachecomp.sources.table.engine import EXACT_BELOW
+from cachecomp.sources.table.cells import EXACT_BELOW, Cells
 from cachecomp.sources.table.fields.field import Field, Fit, Fitted
 from cachecomp.sources.table.fields.statistics import Floats, Medians, Moments
 from cachecomp.sources.table.spec import Image, Number
@@ -61,7 +60,7 @@ class NumberField(Field):
         values = np.stack([cells.numbers[column] for column in self.columns])
         for index, column in enumerate(self.columns):
             if column in cells.leftovers:
-                rows, found = cells.map_leftovers(column, partial(self._float, cells))
+                rows, found = cells.map_leftovers(column, partial(self._float, cells), float)
                 values[index, rows] = found
         return values
 
@@ -99,8 +98,8 @@ class NumberField(Field):
             whole = values.astype(self.dtype)
         self._refuse(cells, whole != values)
         for index, column in odd:
-            rows, found = cells.map_leftovers(column, partial(self._integer, cells))
-            whole[index, rows] = np.array(found, self.dtype)
+            rows, found = cells.map_leftovers(column, partial(self._integer, cells), self.dtype)
+            whole[index, rows] = found
         return np.ascontiguousarray(whole.T)
 
     def _integer(self, cells: Cells, text: str) -> int:

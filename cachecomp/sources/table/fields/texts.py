@@ -72,7 +72,7 @@ def _from_hub(name: str) -> bytes:
 
 class TextField(Field):
     def blocks(self, cells: Cells, fitted: Fitted) -> dict[str, Block]:
-        return {self.name: Block.of_text(cells.texts[self.columns[0]].tolist())}
+        return {self.name: cells.texts[self.columns[0]].block()}
 
 
 class TokenField(Field):

@@ -1,0 +1,41 @@
+"""A column of texts, which stay UTF-8 bytes until Python needs them.
+
+Arrays cross to numpy and back as buffers, because `pa.array` and `to_numpy` import pandas wherever it is installed.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from cachecomp.store.block import Block
+
+
+@dataclass(frozen=True, slots=True)
+class Strings:
+    array: Any
+
+    @staticmethod
+    def empty(count: int) -> "Strings":
+        return Strings(pa.StringArray.from_buffers(count, pa.py_buffer(bytes(4 * count + 4)), pa.py_buffer(b"")))
+
+    def __getitem__(self, rows: int | slice | NDArray[np.bool_]) -> Any:
+        if isinstance(rows, np.ndarray):
+            bits = pa.py_buffer(np.packbits(rows, bitorder="little"))
+            return Strings(self.array.filter(pa.Array.from_buffers(pa.bool_(), len(rows), [None, bits])))
+        return Strings(self.array[rows]) if isinstance(rows, slice) else self.array[rows].as_py()
+
+    def tolist(self) -> list[str]:
+        return list(self.array.to_pylist())
+
+    def distinct(self) -> tuple[list[str], NDArray[Any]]:
+        """The texts in the order in which they first occur, and each row's place among them."""
+        encoded = self.array.dictionary_encode()
+        return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
+
+    def block(self) -> Block:
+        _, offsets, data = self.array.buffers()
+        bounds = np.frombuffer(offsets, np.int32, len(self.array) + 1, 4 * self.array.offset).astype(np.int64)
+        return Block(np.frombuffer(data, np.uint8)[bounds[0] : bounds[-1]], np.diff(bounds)[:, None])
