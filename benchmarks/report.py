@@ -15,8 +15,8 @@ _METHOD = f"""## Method
 - Batches of {BATCH}, shuffled. Each contender and setting runs in a fresh process; cachecomp runs at its defaults, and
   a peer's fastest setting counts. The consumer only counts the samples.
 - A figure is the median of the epochs after the first, or of whole builds, with the slowest and the fastest in
-  brackets. The page cache is warm, except in the `cold` workloads, whose epochs are cut off after 5 s;
-  what had been read ahead by then counts as waste.
+  brackets. The page cache is warm, except in the `cold` workloads, whose epochs are cut off after 12 s (the
+  memmap's after 5 s); what had been read ahead by then counts as waste.
 - Sources repeat a few distinct samples, each stored separately. torch on the fly runs a shorter epoch of them.
 - Every contender gives the same dtypes and shapes. FFCV keeps its channels-last strides. Peers may reuse their output
   buffers at once, and their builds need not reach the disk. LitData shuffles chunks and the samples within each, which
