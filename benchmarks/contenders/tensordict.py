@@ -1,8 +1,10 @@
 """A memory-mapped TensorDict, indexed a batch at a time."""
 
+import torch
 from tensordict import TensorDict
 
 from benchmarks.contenders.common import Epochs, decoded_batches, finisher, shuffled_batches, worker_counts
+from benchmarks.machine import CORES
 
 build_settings = worker_counts
 
@@ -17,10 +19,12 @@ def build(job, store, workers):
 
 
 def settings(workload):
-    return [{"gather": "index_select"}, {"gather": "indexing"}]
+    tried = ("index_select", CORES), ("index_select", 1), ("indexing", CORES)
+    return [{"gather": gather, "threads": threads} for gather, threads in tried]
 
 
-def loader(job, store, gather):
+def loader(job, store, gather, threads):
+    torch.set_num_threads(threads)
     stored, finish = TensorDict.load_memmap(store), finisher(job.workload)
 
     def select(indices):
