@@ -99,12 +99,20 @@ class Reader:
             stated = self.options.decimal is not None
             return Cells(self.file, layout.header.names, piece, np.arange(len(piece.lines)), *columns, decimal, stated)
 
+        def submit(chunks: Iterator[Chunk]) -> Iterator[Future[Cells]]:
+            try:
+                for piece in pieces(self.file, layout, self.options.blank_rows, chunks):
+                    yield pool.submit(parse, piece)
+            except CacheError:
+                for earlier in ahead:  # A fault further up comes first.
+                    earlier.result()
+                raise
+
         read = taken = 0
+        ahead: deque[Future[Cells]] = deque()
         with ThreadPoolExecutor(threads, "cachecomp-csv") as pool, closing(self.file.chunks(layout.width)) as chunks:
-            parsing = (
-                pool.submit(parse, piece) for piece in pieces(self.file, layout, self.options.blank_rows, chunks)
-            )
-            ahead: deque[Future[Cells]] = deque(islice(parsing, threads))
+            parsing = submit(chunks)
+            ahead.extend(islice(parsing, threads))
             while ahead:
                 ahead.extend(islice(parsing, 1))
                 cells = ahead.popleft().result()

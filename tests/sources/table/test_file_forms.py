@@ -130,6 +130,7 @@ def test_quotes_that_a_program_wrote_between_tabs_are_removed(tables, text, text
         ("a,b\n1\n2,3,4\n4,5\n", {}, "line 2: the row has 1 cells"),
         ("a,b\n1,2,3\n4,5,6\n", {}, "line 2: the row has 3 cells"),
         ('a,b\n1,2\n1,"open\n1,2\n', {}, "line 3: a quote is never closed.*quote: none"),
+        ('a,b\n1,2\n1\n1,"open\n', {}, "line 3: the row has 1 cells"),
         ('a,b\n1,"x" y\n', {}, "line 2: a quote is not closed at the end"),
         ('a\tb\n1\t"x, y"\n2\tz\n3\tz\n', {}, "line 2: it is ambiguous whether the quotes"),
         ("a\n1\n\n2\n", {}, "line 3: .* blank line is ambiguous"),
