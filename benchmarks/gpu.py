@@ -92,6 +92,18 @@ class Bench:
             self.cache, self.options.batch, sampler=sampler, device=self.device, placement=placement, **options
         )
 
+    def report(self, path, measure, target=None, target_text=""):
+        try:
+            rate, cores = measure()
+        except (cachecomp.CacheError, RuntimeError) as error:  # The other rows may still run.
+            print(f"| {path} | not run: {error} | | |", flush=True)
+            return None
+        verdict = ""
+        if target and not self.options.dry_run:
+            verdict = f"{target_text or f'{target:,}'}: {rate / target:.2f}x, {'met' if rate >= target else 'missed'}"
+        print(f"| {path} | {rate:,.0f} | {'' if cores is None else f'{cores:.1f}'} | {verdict} |", flush=True)
+        return rate
+
     def on_the_fly(self):
         workers = len(os.sched_getaffinity(0))
         photos = Photos(self.paths, self.options.batch * workers * 3, T.Compose([T.Resize((SIDE, SIDE)), *AUGMENT]))
@@ -148,21 +160,6 @@ class Bench:
         return train
 
 
-def report(path, measure, target=None, target_text=""):
-    try:
-        rate, cores = measure()
-    except (cachecomp.CacheError, RuntimeError) as error:  # The other rows may still run.
-        print(f"| {path} | not run: {error} | | {target_text} |", flush=True)
-        return None
-    verdict = (
-        f"{target_text or f'{target:,}'}: {rate / target:.2f}x, {'met' if rate >= target else 'missed'}"
-        if target
-        else ""
-    )
-    print(f"| {path} | {rate:,.0f} | {'' if cores is None else f'{cores:.1f}'} | {verdict} |", flush=True)
-    return rate
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=Path, required=True, help="a folder with JPEGs, at any depth")
@@ -177,6 +174,7 @@ def main():
         raise SystemExit("There is no CUDA device. --dry-run needs none.")
     with tempfile.TemporaryDirectory(dir=options.work) as work:
         bench = Bench(options, Path(work))
+        report = bench.report
         card = "a dry run on the CPU" if options.dry_run else torch.cuda.get_device_name()
         print(f"{card}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}; batch {options.batch}\n")
         print("| Path | Samples a second | Busy cores | Target |\n|---|---|---|---|")
