@@ -50,7 +50,9 @@ class Engine:
         worded = [*self._texts, *{*self._numbers}.difference(self._texts, plain)]
         batch = self._parse(piece, dict.fromkeys(plain, pa.float64()) | dict.fromkeys(worded, pa.string()))
         strings = {column: Strings(batch.column(index)) for index, column in enumerate(worded, len(plain))}
-        numbers = {column: self._cast(strings[column].array) for column in self._numbers if column not in plain}
+        mixed = [column for column in self._numbers if column not in plain]
+        cells = pa.concat_arrays([strings[column].array for column in mixed] or [Strings.empty(0).array])
+        numbers = dict(zip(mixed, self._cast(cells).reshape(len(mixed), len(batch)), strict=True))
         leftovers = {column: strings[column] for column, values in numbers.items() if np.isnan(values).any()}
         if plain:
             values = np.asarray(batch.select(range(len(plain))).to_tensor(null_to_nan=True, row_major=False)).T

@@ -1,6 +1,5 @@
 """The rows that one split takes from its file."""
 
-import hashlib
 import stat
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -9,7 +8,6 @@ from contextlib import closing
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -38,12 +36,14 @@ class Reader:
     @cached_property
     def digest(self) -> str:
         self._check_unchanged()
-        algorithm: Any = xxhash.xxh3_128
+        digest = xxhash.xxh3_128()
         try:
             with self.file.path.open("rb") as file:
-                return str(hashlib.file_digest(file, algorithm).hexdigest())
+                while block := file.read(1 << 20):
+                    digest.update(block)
         except OSError as error:
             raise self.file.unreadable(error) from error
+        return digest.hexdigest()
 
     @cached_property
     def head(self) -> Chunk:
