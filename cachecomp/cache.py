@@ -21,7 +21,6 @@ from cachecomp.steps.draws import Draws
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
 from cachecomp.store.generation import Generation
-from cachecomp.store.leaf import decoder
 from cachecomp.store.location import Location, location
 from cachecomp.store.pull import open_generation
 from cachecomp.store.structure import Group, builder, field_names, member_node
@@ -52,9 +51,11 @@ class Cache(Dataset[Any]):
         rows = self._manifest.rows
         if not -rows <= index < rows:
             raise out_of_range(index, rows)
-        if self._reader.programs:
-            return self._reader.samples(self._gather(np.array([index % rows])))[0]
-        return self._reader.finish(self._stored_sample(index % rows))
+        reader = self._reader
+        if reader.programs:
+            return reader.samples(self._gather(np.array([index % rows])))[0]
+        sample = self._stored_sample(index % rows)
+        return reader.finish(sample) if reader.per_sample else sample
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """The samples of one batch, as torch's DataLoader asks for them."""
@@ -78,11 +79,7 @@ class Cache(Dataset[Any]):
 
     @functools.cached_property
     def _stored_sample(self) -> Callable[[int], Any]:
-        def read(name: str) -> Callable[[int], Any]:
-            row, decode = self._fields[name].row, decoder(self._fields[name].leaf)
-            return lambda index: decode(row(index).copy())
-
-        return builder(self._manifest.sample, read)
+        return builder(self._manifest.sample, lambda name: self._fields[name].value_reader())
 
     def with_transform(self, transform: Any) -> "Cache":
         """The same stored rows under another whole pipeline, which must begin with the cached steps."""

@@ -41,7 +41,7 @@ class DeviceReader:
     def __init__(self, cuda: Cuda, reader: Reader, routes: Mapping[str, Route]) -> None:
         self.cuda, self.reader, self.routes = cuda, reader, routes
         self.on_host = [field for name, field in reader.fields.items() if not isinstance(routes.get(name), HomeRoute)]
-        self._ahead = ReadAhead(self.on_host)
+        self._ahead = ReadAhead(self.on_host, reader.ahead.block_size)
         self._stacked = {name for name in reader.fields if is_stacked(reader, name)}
         # Collating makes no tensor of its own.
         self.complete = all(name in self._stacked or leaf.kind == "text" for name, leaf in reader.leaves.items())

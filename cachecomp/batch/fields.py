@@ -33,7 +33,8 @@ class Field:
         self.equal_rows = parts[0].index is None
         self.stacks = self.equal_rows and stacks(self.leaf)
         self.size = sum(part.size for part in parts)
-        self.row_bytes = self.size // sum(part.rows for part in parts)  # On average.
+        self.rows = sum(part.rows for part in parts)
+        self.row_bytes = self.size // self.rows  # On average.
         self.dtype: torch.dtype = getattr(torch, self.leaf.dtype)
         self._ends = np.cumsum([part.rows for part in parts])
 

@@ -60,7 +60,7 @@ class Reader:
                 self.per_sample.append((pipeline, [restore(step) for step in pipeline.live[taken:]]))
         self.leaves = {name: self.programs.get(name, field).leaf for name, field in self.fields.items()}
         self.random = any(program.random for program in self.programs.values())
-        self._ahead = ReadAhead(list(self.fields.values()))
+        self.ahead = ReadAhead(list(self.fields.values()))
 
     def _batch(self, pipeline: Pipeline, dtype: torch.dtype | None, channels_last: bool) -> int:
         """Give the pipeline's leading steps their batched form, and tell how many have one."""
@@ -79,10 +79,10 @@ class Reader:
 
     def gather(self, indices: Ints, draws: Draws, allocate: Allocate) -> Columns:
         """All that needs no Python for each sample. Any thread may call it."""
-        blocks = self._ahead.before(indices) if self._ahead.fields else None
+        blocks = self.ahead.before(indices) if self.ahead.fields else None
         columns = {name: self.column(name, indices, draws, allocate) for name in self.fields}
         if blocks is not None:
-            self._ahead.after(blocks)
+            self.ahead.after(blocks)
         return columns
 
     def column(self, name: str, indices: Ints, draws: Draws, allocate: Allocate) -> Column:

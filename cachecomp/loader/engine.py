@@ -11,6 +11,7 @@ from cachecomp.batch import buffers
 from cachecomp.loader.maker import Maker, Task
 from cachecomp.loader.placement import Placement
 from cachecomp.loader.processes import Processes, can_fork
+from cachecomp.loader.samplers import BlockShuffleSampler, samplers_of
 from cachecomp.loader.selection import Selection, caches_under
 from cachecomp.loader.threads import prefetched
 
@@ -47,6 +48,11 @@ class Engine:
             self._processes = self._slow_python = None
         if not self._selection.can_mix:
             return None
+        if loader.dataset is caches[0]:  # Through a Subset, neighbouring indices need not be neighbouring rows.
+            sampler = samplers_of(loader)[-1]
+            self._selection.reader.ahead.block_size = (
+                sampler.block_size if isinstance(sampler, BlockShuffleSampler) else 1
+            )
         self._buffers = self._buffers or buffers.Buffers(
             spare=(_ahead(loader) + 3) * len(self._selection.reader.fields)
         )

@@ -19,8 +19,8 @@ from cachecomp.steps import rng
 from cachecomp.steps.draws import Draws
 
 _RUN_BYTES = 8 << 20
-_RUN_ROWS = 16384
-_RUN_ROWS_IN_PYTHON = 64
+_RUN_ROWS = 65536
+_RUN_ROWS_IN_PYTHON = 256
 LIGHT_ROW = 256  # Handing rows of fewer bytes to a thread costs more than gathering them.
 
 

@@ -22,7 +22,7 @@ class BlockShuffleSampler(DistributedSampler[int]):
     def __init__(
         self,
         dataset: Sized,
-        block_size: int = 64,
+        block_size: int = 32,
         window_blocks: int = 1024,
         num_replicas: int | None = None,
         rank: int | None = None,

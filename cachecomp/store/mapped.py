@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints, Rows
 from cachecomp.store.block import Block
+from cachecomp.store.leaf import decoder
 from cachecomp.store.manifest import Field, Shard
 from cachecomp.store.memory import map_file
 
@@ -68,9 +70,19 @@ class MappedField:
         if self.index is None:
             return shard[index % self.shard_rows, ...]
         start, *shape = self.index.row(index).tolist()
-        if min(start, *shape) < 0 or start + math.prod(shape) > len(shard):
+        end = start + math.prod(shape)
+        if min(start, *shape) < 0 or end > len(shard):
             raise self._stray(index)
-        return shard[start : start + math.prod(shape)].reshape(shape)
+        return shard[start:end].reshape(shape)
+
+    def value_reader(self) -> Callable[[int], Any]:
+        """A function from a row's number to its value, which shares no memory with the cache."""
+        shards, size, row, decode = self.shards, self.shard_rows, self.row, decoder(self.leaf)
+        if self.index:
+            return lambda index: decode(row(index).copy())
+        if self.leaf.kind == "number":
+            return lambda index: shards[index // size].item(index % size)
+        return lambda index: decode(shards[index // size][index % size, ...].copy())
 
     def addresses(self, indices: Ints) -> NDArray[np.uint64]:
         """Of equal rows."""

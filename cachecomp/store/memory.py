@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 import weakref
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ else:
     _libc.mmap.restype = ctypes.c_void_p
     _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
     class _Map:
         def __init__(self, descriptor: int, size: int) -> None:
@@ -31,3 +33,8 @@ else:
 
     def map_file(descriptor: int, size: int) -> NDArray[np.uint8]:
         return np.asarray(_Map(descriptor, size))
+
+    def read_no_further(mapped: NDArray[Any]) -> None:
+        """Have a page fault in this part of a map read that page alone."""
+        slack = mapped.ctypes.data % mmap.PAGESIZE
+        _libc.madvise(mapped.ctypes.data - slack, mapped.nbytes + slack, mmap.MADV_RANDOM)

@@ -174,7 +174,7 @@ def test_thousands_of_shards_need_few_descriptors_and_reading_needs_no_torchvisi
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         print(sum(int(rows.sum()) for rows, in cachecomp.DataLoader(cachecomp.open(sys.argv[1]), 99, shuffle=True)))
         list(cachecomp.DataLoader(cachecomp.open(sys.argv[2]), 8))
-        print(*{"torchvision", "zarr", "duckdb", "PIL", "fsspec"} & set(sys.modules))
+        print(*{"torchvision", "zarr", "pyarrow", "PIL", "fsspec"} & set(sys.modules))
     """
     assert run_python(code, tmp_path / "many", tmp_path / "eval").split() == [str(sum(range(2500)))]
 
