@@ -36,19 +36,21 @@ class Fused:
             if not self._resize and not self._crop:
                 return shrunk
             pixels, (height, width) = np.ascontiguousarray(shrunk.transpose(1, 2, 0)), size
-        size, window = self._geometry(height, width)
-        if min(*size, window[0] + 1, window[1] + 1) < 1 or size[0] < window[2] or size[1] < window[3]:
+        if (geometry := self._geometry(height, width)) is None:
             return None
-        if size == (height, width) == window[2:] and height * width <= _SMALL:
+        size, window = geometry
+        if height * width <= _SMALL and size == (height, width) == window[2:]:
             return pixels.transpose(2, 0, 1).copy()
         return _resize_window(pixels, size, window, self._filter)
 
-    def _geometry_of(self, height: int, width: int) -> tuple[Size, tuple[int, int, int, int]]:
+    def _geometry_of(self, height: int, width: int) -> tuple[Size, tuple[int, int, int, int]] | None:
         size = (height, width)
         if self._resize:
             sides = np.ravel(self._resize["size"]).tolist()
             size = (sides[0], sides[1]) if len(sides) == 2 else resized(size, sides[0], self._resize["max_size"])
         kept = self._crop or size
+        if not (0 < kept[0] <= size[0] and 0 < kept[1] <= size[1]):
+            return None
         return size, (centred(size[0] - kept[0]), centred(size[1] - kept[1]), kept[0], kept[1])
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat as modes
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ from cachecomp.sources.source import RowSet
 Keys = NDArray[np.bytes_]  # 16 bytes each; zeros where not known.
 _MEMO = np.dtype([("signature", KEY), ("key", KEY), ("size", "<i8")])
 _UNKNOWN = bytes(16)
+_STAT, _64_BITS = struct.Struct("4Q"), 2**64 - 1
 # A file changed this lately could change again within the same tick of a fine or a coarse clock, unseen.
 _FINE_TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
 
@@ -97,7 +99,7 @@ def _stat(rowset: RowSet) -> tuple[Keys, NDArray[np.int64]]:
         if abs(now - changed) < _COARSE_TICK and (changed % 1_000_000 == 0 or abs(now - changed) < _FINE_TICK):
             signatures += _UNKNOWN
         else:
-            said = f"{path}\0{stat.st_size} {stat.st_mtime_ns} {changed} {stat.st_ino}"
-            signatures += xxhash.xxh3_128_digest(said.encode("utf-8", "surrogatepass"))
+            said = _STAT.pack(stat.st_size, stat.st_mtime_ns & _64_BITS, changed & _64_BITS, stat.st_ino & _64_BITS)
+            signatures += xxhash.xxh3_128_digest(said + path.encode("utf-8", "surrogatepass"))
         sizes.append(stat.st_size)
     return np.frombuffer(signatures, KEY), np.array(sizes, np.int64)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ from numpy.typing import NDArray
 
 from cachecomp.compiler.fused import Fused
 from cachecomp.errors import BadSample, CacheError
-from cachecomp.sources.files import Decoder, content_key
-from cachecomp.sources.source import Load, index_key
+from cachecomp.sources.files import Decoder, content_key, in_bursts
+from cachecomp.sources.source import Load, Loaded, index_key
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
 from cachecomp.steps.watch import Watch, differs, drew
@@ -70,8 +71,9 @@ class Producer:
         watch = self.watch
         if watch:
             watch.saw_a_draw()
-        for number, item in enumerate(items):
-            row = self._row(item, name_of)
+        contents = in_bursts(items) if isinstance(self.load, Decoder) else itertools.repeat(None)
+        for number, (item, content) in enumerate(zip(items, contents, strict=False)):
+            row = self._row(item, name_of, content)
             if watch and number % _RUN_AGAIN_EVERY == 0 and not row.fault:
                 first = [(array.shape, array.tobytes()) for array in row.arrays]
                 if first != [(array.shape, array.tobytes()) for array in self._row(item, name_of).arrays]:
@@ -84,9 +86,10 @@ class Producer:
             if not self.shares_process:
                 raise drew(f"some sample from {name_of(items[0])} to {name_of(items[-1])}")
 
-    def _row(self, item: Any, name_of: Callable[[Any], str]) -> Row:
+    def _row(self, item: Any, name_of: Callable[[Any], str], content: bytes | None = None) -> Row:
         try:
-            value, key, rotated = self.load(item)
+            load: Callable[..., Loaded] = self.load
+            value, key, rotated = load(item, content) if content else load(item)
         except BadSample as error:
             if self.skip:
                 return Row(content_key(item) if isinstance(item, str) else index_key(item), False, [], str(error))

@@ -3,7 +3,6 @@
 import collections
 import shutil
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Never
 
 from tqdm import tqdm
@@ -13,7 +12,6 @@ from cachecomp.compiler.rowwork import RowWork, Schedule
 from cachecomp.compiler.task import Job, Piece, Task
 from cachecomp.compiler.workers import run_tasks
 from cachecomp.sources.files import pillow_settings
-from cachecomp.store.output import flush
 
 
 def progress_bar(label: str, total: int | None) -> "tqdm[Never]":
@@ -51,7 +49,7 @@ def _run(plan: Plan, work: RowWork, schedule: Schedule, label: str, say: Callabl
         schedule.pieces[number] = piece
         work.add(schedule.rows[number], piece)
         for part in piece.parts:
-            flusher.submit(flush, part.path)  # Publishing waits for the disk, which may as well start now.
+            plan.output.flush_soon(part.path)
         needed.subtract(map(id, task.donors))
         for donor in task.donors:  # A staged piece goes once it is copied, or closing gaps would take twice the space.
             if not needed[id(donor)] and id(donor) in folders:
@@ -59,10 +57,13 @@ def _run(plan: Plan, work: RowWork, schedule: Schedule, label: str, say: Callabl
                 shutil.rmtree(folders[id(donor)], ignore_errors=True)
         bar.update(len(task.items))
 
-    flusher = ThreadPoolExecutor(1)
-    try:
-        with progress_bar(label, sum(map(len, schedule.rows.values()))) as bar:
-            workers = plan.options.workers if plan.options.workers is None else max(1, plan.options.workers)
-            run_tasks(job, list(schedule.tasks.values()), work.probe.seconds, workers, plan.options.executor, done, say)
-    finally:
-        flusher.shutdown(wait=False, cancel_futures=True)
+    with progress_bar(label, sum(map(len, schedule.rows.values()))) as bar:
+        run_tasks(
+            job,
+            list(schedule.tasks.values()),
+            work.probe.seconds,
+            plan.options.workers,
+            plan.options.executor,
+            done,
+            say,
+        )

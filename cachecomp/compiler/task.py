@@ -99,11 +99,12 @@ def run_task(job: Job | str, task: Task) -> Piece:
             if row.fault is not None:
                 faults[row.key.hex()] = row.fault
                 continue
-            for leaf in producer.layout.leaves.values() if producer.layout and not writers else ():
-                writers.append(ShardWriter(folder / str(len(writers)), job.format, leaf.stored))
-                stack.callback(writers[-1].abandon)
-            for writer, array in zip(writers, row.arrays, strict=True):
-                writer.add_row(array)
+            if not writers and producer.layout:
+                for leaf in producer.layout.leaves.values():
+                    writers.append(ShardWriter(folder / str(len(writers)), job.format, leaf.stored))
+                    stack.callback(writers[-1].abandon)
+            for field, array in enumerate(row.arrays):
+                writers[field].add_row(array)
             keys.append(row.key)
             rotated.append(row.rotated)
         next(made, None)  # Lets the producer finish its checks.

@@ -35,7 +35,7 @@ def run_tasks(
 ) -> None:
     queue = collections.deque(tasks)
     seconds = row_seconds * sum(len(task.items) - len(task.copies) for task in tasks)
-    count = min(workers or cores(), len(tasks))
+    count = min(cores() if workers is None else workers, len(tasks))
     own_code, light = bool(job.producer.own_code), job.producer.fused is not None
     if executor is not None:
         job.producer.shares_process = True
@@ -68,7 +68,8 @@ def _drain(
     pending: dict[futures.Future[Piece], Task] = {}
     try:
         while queue or pending:
-            while queue and len(pending) < (min(window, (len(queue) + 1) // 2) if own_job else window):
+            # Towards the end, leave this process its share.
+            while queue and len(pending) < min(window, (window // 2 - 1) * len(queue) if own_job else window):
                 task = queue.popleft()
                 pending[executor.submit(run_task, job, task)] = task
             if own_job and queue:

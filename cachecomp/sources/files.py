@@ -1,7 +1,7 @@
 """Loading rows from files, which are known by a hash of their content."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,12 @@ from cachecomp.sources.decode import decode
 from cachecomp.sources.source import Loaded, is_bad_content
 
 _PIECE = 1 << 16
+_BINARY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 def read(path: str) -> bytes:
     """Cheaper than `open` for tiny files, where that costs as much as decoding."""
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    descriptor = os.open(path, _BINARY)
     try:
         pieces = [os.read(descriptor, _PIECE)]
         while pieces[-1]:
@@ -25,6 +26,22 @@ def read(path: str) -> bytes:
         return pieces[0] if len(pieces) == 2 else b"".join(pieces)
     finally:
         os.close(descriptor)
+
+
+def in_bursts(paths: Iterable[str]) -> Iterator[bytes | None]:
+    """Each file's bytes, or None for an error. Between decodes, each read would cost the decoder its warm caches."""
+    burst: list[bytes | None] = []
+    size = 0
+    for path in paths:
+        try:
+            burst.append(data := read(path))
+            size += len(data)
+        except OSError:
+            burst.append(None)
+        if size >= _PIECE:
+            yield from burst
+            burst, size = [], 0
+    yield from burst
 
 
 def content_key(path: str) -> bytes:
@@ -48,8 +65,8 @@ class Decoder:
     exif: bool = False
     own_code: Sequence[Any] = ()
 
-    def __call__(self, path: str) -> Loaded:
-        data = read(path)
+    def __call__(self, path: str, data: bytes | None = None) -> Loaded:
+        data = data or read(path)
         pixels, rotated = decode(data, mode=self.mode, exif=self.exif)
         return pixels, xxhash.xxh3_128_digest(data), rotated
 

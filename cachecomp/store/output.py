@@ -7,6 +7,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from cachecomp.errors import CacheError
@@ -51,6 +52,8 @@ class Output:
         self.work = self.root / WORK
         self.staging = self.work / "staging"
         self.writable = False
+        self._flusher = ThreadPoolExecutor(1)
+        self._flushes: list[Future[None]] = []
 
     def current(self) -> Generation | None:
         """None if there is none that a build could take rows from."""
@@ -82,6 +85,7 @@ class Output:
         try:
             yield
         finally:
+            self._flusher.shutdown(cancel_futures=True)
             lock.release()
 
     def scratch(self, prefix: str = "scratch") -> Path:
@@ -92,11 +96,18 @@ class Output:
     def free_space(self) -> int:
         return shutil.disk_usage(next(each for each in (self.root, *self.root.parents) if each.exists())).free
 
+    def flush_soon(self, path: Path | str) -> None:
+        """Publishing waits for the disk, which may as well start now."""
+        self._flushes.append(self._flusher.submit(flush, path))
+
     def publish(self, folder: Path, manifest: Manifest) -> None:
         """Make a staged folder the current generation. The last rename is the only step that readers see."""
         pointer = self.scratch()
         for path in (folder / MANIFEST, pointer):
             path.write_bytes(manifest.to_json())
+        for early in self._flushes:  # Linux reports a failed write only once.
+            with contextlib.suppress(FileNotFoundError):
+                early.result()
         for path in (pointer, *folder.rglob("*"), folder):
             flush(path)
         (self.root / GENERATIONS).mkdir(exist_ok=True)

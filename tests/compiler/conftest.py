@@ -17,7 +17,9 @@ def decoded(monkeypatch):
     """A function that gives the names of the files decoded since it was last called."""
     names, call = set(), files.Decoder.__call__
     monkeypatch.setattr(
-        files.Decoder, "__call__", lambda self, path: names.add(os.path.basename(path)) or call(self, path)
+        files.Decoder,
+        "__call__",
+        lambda self, path, *more: names.add(os.path.basename(path)) or call(self, path, *more),
     )
 
     def since():

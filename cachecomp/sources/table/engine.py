@@ -66,14 +66,15 @@ class Engine:
         return {column: strings[column] for column in self._texts}, numbers, leftovers
 
     def _parse(self, piece: Piece, types: dict[int, Any]) -> Any:
-        delimiter, quote = piece.dialect.delimiter, piece.dialect.quote or False
+        delimiter, quote = piece.dialect.delimiter, piece.dialect.quote
+        quoted = bool(quote and quote.encode() in piece.data)  # Looking out for quotes slows Arrow down.
         named = {str(column): kind for column, kind in (types or {0: pa.string()}).items()}
         try:
             table = csv.read_csv(
                 pa.py_buffer(piece.data),
                 # One block, since Arrow loses half of a quoted CRLF that lies between two.
                 csv.ReadOptions(use_threads=False, block_size=len(piece.data), column_names=self._names),
-                csv.ParseOptions(delimiter=delimiter, quote_char=quote, newlines_in_values=True),
+                csv.ParseOptions(delimiter=delimiter, quote_char=quoted and quote, newlines_in_values=quoted),
                 csv.ConvertOptions(
                     check_utf8=False,
                     column_types=named,
