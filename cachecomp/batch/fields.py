@@ -63,9 +63,9 @@ class Field:
         sizes = self.sizes(rows)
         flat = np.empty(sizes.sum() // self.itemsize, first.dtype)
         copy_unequal(rows.addresses, sizes, flat.ctypes.data)
-        if self.leaf.kind == "text":
-            return Block(flat, rows.shapes).texts()
-        return list(map(decoder(self.leaf), Block(flat, rows.shapes).rows()))
+        equal = self.equal_rows and self.leaf.kind != "text"
+        block = Block(flat.reshape(len(indices), *first.shards[0].shape[1:])) if equal else Block(flat, rows.shapes)
+        return block.texts() if self.leaf.kind == "text" else list(map(decoder(self.leaf), block.rows()))
 
 
 def stacks(leaf: Leaf) -> bool:

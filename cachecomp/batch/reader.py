@@ -19,7 +19,7 @@ from cachecomp.steps.restore import restore
 from cachecomp.steps.rng import mix
 from cachecomp.store.generation import Generation
 from cachecomp.store.leaf import is_planar_image
-from cachecomp.store.structure import Group, Node, close, field_names, member_node, substitute
+from cachecomp.store.structure import Group, Key, Node, close, field_names, member_node, substitute
 
 Columns = dict[str, Column]
 
@@ -92,7 +92,8 @@ class Reader:
         return self.fields[name].gather(indices, allocate)
 
     def samples(self, columns: Columns) -> list[Any]:
-        return [self.finish(sample) for sample in self._values(self.sample, columns)]
+        stored = self._values(self.sample, columns)
+        return list(map(self.finish, stored)) if self.per_sample else stored
 
     def finish(self, sample: Any) -> Any:
         """Run the steps that have no batched form."""
@@ -108,10 +109,12 @@ class Reader:
         if not isinstance(root, Group) or not all(pipeline.members for pipeline, _ in self.per_sample):
             return default_collate(self.samples(columns))
         nodes = dict(zip(root.member_keys, root.members, strict=True))
-        touched = {key: self._values(nodes[key], columns) for each, _ in self.per_sample for key in each.members}
-        parts = [self.finish(dict(zip(touched, each, strict=True))) for each in zip(*touched.values(), strict=True)]
+        keys = {key for pipeline, _ in self.per_sample for key in pipeline.members}
+        touched: dict[Key, Sequence[Any]] = {key: self._values(nodes[key], columns) for key in keys}
+        for pipeline, calls in self.per_sample:
+            pipeline.apply_to_members(calls, touched)
         members = [
-            [default_collate(_sequence(root)(part[key] for part in parts))]
+            [default_collate(_sequence(root)(touched[key]))]
             if key in touched
             else self._collated(node, columns, [size], _sequence(root))
             for key, node in nodes.items()

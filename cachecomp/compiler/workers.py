@@ -44,6 +44,11 @@ def run_tasks(
     if count > 1 and not own_code and (not seconds or (row_seconds >= _THREADED_ROW and count <= _MOST_THREADS)):
         with futures.ThreadPoolExecutor(count) as threads:
             return _drain(threads, job, queue, 2 * count, done)
+    if not workers and not light and _WORTH_TORCH_PROCESSES < seconds < len(tasks):
+        # A few first rows overstate the cost of quick ones, so time a whole task before paying for torch's import.
+        started = time.perf_counter()
+        done(tasks[0], run_task(job, queue.popleft()))
+        seconds = (time.perf_counter() - started) * len(queue)
     if count > 1 and (workers or seconds > (_WORTH_LIGHT_PROCESSES if light else _WORTH_TORCH_PROCESSES)):
         try:
             # This process works too, unless the user's code might take it down.

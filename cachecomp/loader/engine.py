@@ -79,20 +79,27 @@ class Engine:
                 list(Processes(loader, maker, pin=False).batches(iter(()), seed))
                 self._workers_greeted = True
         elif in_python and loader.num_workers > 1 and can_fork():
-            first = self._time_first(maker, tasks) if self._slow_python is None else []
+            first, tasks = self._time_first(maker, tasks) if self._slow_python is None else ([], tasks)
             if self._slow_python:
                 return itertools.chain(first, self._in_processes(loader, maker, tasks, seed, pin))
             return itertools.chain(first, _on_threads(loader, maker, tasks))
         return _on_threads(loader, maker, tasks)
 
-    def _time_first(self, maker: Maker, tasks: Iterator[Task]) -> list[Any]:
+    def _time_first(self, maker: Maker, tasks: Iterator[Task]) -> tuple[list[Any], Iterator[Task]]:
+        """Make the first batches here. Returns them, and the tasks that remain."""
+        batches: list[Any] = []
         for task in tasks:
-            columns = maker.gather(task)
-            started = time.perf_counter()
-            batches = list(maker.finish(task, columns))
-            self._slow_python = time.perf_counter() - started > _WORTH_A_PROCESS * len(batches)
-            return batches
-        return []
+            rest, seconds = task.each(), []
+            for each in rest:  # The very first may pay for imports, so a slow one gets a second chance.
+                columns = maker.gather(each)
+                started = time.perf_counter()
+                batches += maker.finish(each, columns)
+                seconds.append(time.perf_counter() - started)
+                if len(seconds) == 2:
+                    break
+            self._slow_python = min(seconds) > _WORTH_A_PROCESS
+            return batches, itertools.chain(rest, tasks)
+        return batches, tasks
 
     def _in_processes(
         self, loader: "DataLoader", maker: Maker, tasks: Iterator[Task], seed: int, pin: bool

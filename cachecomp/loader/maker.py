@@ -4,12 +4,12 @@ import contextlib
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.reader import Columns
@@ -38,6 +38,10 @@ class Failure:
 class Task(NamedTuple):
     run: Run
     seed: int
+
+    def each(self) -> Iterator["Task"]:
+        """A task for each batch."""
+        return (Task(run, self.seed) for run in self.run.each())
 
 
 @dataclass
@@ -70,7 +74,8 @@ class Maker:
     @property
     def run_rows(self) -> int:
         in_python = self.runs_user_code or not self.batched
-        return min(_RUN_BYTES // self.row_bytes, _RUN_ROWS_IN_PYTHON if in_python else _RUN_ROWS)
+        most = _RUN_ROWS_IN_PYTHON * (4 if self.is_light else 1) if in_python else _RUN_ROWS
+        return min(_RUN_BYTES // self.row_bytes, most)
 
     def most_ahead(self, batch_size: int) -> int:
         """Runs that are worth gathering ahead of time."""
@@ -93,9 +98,9 @@ class Maker:
             except Exception as error:
                 columns = Failure(error)
         if isinstance(columns, Failure):  # Find out which batches are at fault.
-            tasks = [Task(each, task.seed) for each in run.each()]
+            tasks = list(task.each())
             return [columns] if len(tasks) == 1 else itertools.chain.from_iterable(map(self.make, tasks))
-        with rng.kept() if self.runs_user_code else contextlib.nullcontext():
+        with rng.kept() if self.runs_user_code and not get_worker_info() else contextlib.nullcontext():
             return [self._batch(each, task.seed, columns, each.place - run.place) for each in run.each()]
 
     def make(self, task: Task) -> Iterable[Any]:

@@ -73,7 +73,7 @@ class Processes:
 
     def batches(self, tasks: Iterator[Task], seed: int) -> Iterator[Any]:
         """Starts the workers at once."""
-        self._feed.tasks = (Task(run, task.seed) for task in tasks for run in task.run.each())
+        self._feed.tasks = (each for task in tasks for each in task.each())
         self._generator.manual_seed(seed)
         return _outcomes(iter(self._loader))
 

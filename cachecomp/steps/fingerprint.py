@@ -5,6 +5,7 @@ import dis
 import functools
 import importlib.util
 import io
+import os
 import site
 import sys
 import sysconfig
@@ -23,6 +24,7 @@ from cachecomp.steps.rng import is_generator
 
 _SCALARS = (type(None), bool, int, float, complex, str, type(...), range, torch.dtype, torch.device)
 _INERT = (type(threading.Lock()), type(threading.RLock()), types.GetSetDescriptorType, types.MemberDescriptorType)
+_LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _BOOKKEEPING = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "__annotations__", "_abc_impl"}
 _BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"}
 
@@ -152,8 +154,7 @@ def _imported_sources(name: str, package: str | None) -> Iterator[bytes]:
 
 
 def _installed(path: str) -> bool:
-    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    return path.startswith(tuple(folders)) or "site-packages" in Path(path).parts
+    return path.startswith(_LIBRARIES) or f"{os.sep}site-packages{os.sep}" in path
 
 
 @functools.cache

@@ -62,14 +62,14 @@ class Lowering:
 
     def lower(self, shapes: Ints, draws: Draws) -> Lowered:
         """`shapes` is (n, 3), those of the stored images."""
-        size = self._stored_size or (shapes[:, 1], shapes[:, 2])
-        sketch = Sketch(len(shapes), (self._stored_channels, *size), self._exact)
+        height, width = self._stored_size or (shapes[:, 1], shapes[:, 2])
+        sketch = Sketch(len(shapes), (self._stored_channels, height, width), self._exact)
         numbers = draws.uniform(self._rows)
         for form in self.forms:
             form.apply(sketch, numbers)
         erases = [self._erase(patch, sketch.count) for patch in sketch.patches]
-        shape = (self.channels, *(self.size or sketch.size))
-        return Lowered(sketch.stages, sketch.take_view(), self.conversion, erases, shape)
+        size = self.size or sketch.size
+        return Lowered(sketch.stages, sketch.take_view(), self.conversion, erases, (self.channels, size[0], size[1]))
 
     def _erase(self, patch: Patch, count: int) -> Erase:
         (top, left), (bottom, right) = patch.starts, patch.stops

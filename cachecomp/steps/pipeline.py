@@ -25,19 +25,29 @@ class Pipeline:
         return not self.members or not other.members or not set(self.members).isdisjoint(other.members)
 
     def apply(self, calls: Sequence[Callable[..., Any]], sample: Any) -> Any:
-        values = [sample[key] for key in self.members] or [sample]
-        for call in calls:
-            if self.keywords:
-                result = call(**dict(zip(self.keywords, values, strict=True)))
-                values = [result[name] for name in self.keywords]
-            else:
-                values = [call(values[0])] if len(values) == 1 else list(call(*values))
+        values = self._called(calls, [sample[key] for key in self.members] or [sample])
         if not self.members:
             return values[0]
         changed: Any = dict(sample) if isinstance(sample, Mapping) else list(sample)
         for key, value in zip(self.members, values, strict=True):
             changed[key] = value
         return getattr(sample, "_make", tuple)(changed) if isinstance(sample, tuple) else changed
+
+    def apply_to_members(self, calls: Sequence[Callable[..., Any]], members: dict[Key, Sequence[Any]]) -> None:
+        """The same for many samples, given as a list of values for each member."""
+        results = [
+            self._called(calls, list(each)) for each in zip(*(members[key] for key in self.members), strict=True)
+        ]
+        members.update(zip(self.members, zip(*results, strict=True), strict=True))
+
+    def _called(self, calls: Sequence[Callable[..., Any]], values: list[Any]) -> list[Any]:
+        for call in calls:
+            if self.keywords:
+                result = call(**dict(zip(self.keywords, values, strict=True)))
+                values = [result[name] for name in self.keywords]
+            else:
+                values = [call(values[0])] if len(values) == 1 else list(call(*values))
+        return values
 
     def continued(self, steps: list[Step], on_pil: bool) -> "Pipeline":
         """The same cached steps under another whole pipeline, which must begin with them."""

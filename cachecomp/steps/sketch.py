@@ -50,6 +50,9 @@ class Patch:
 class Sketch:
     """Which stages there are depends on the pipeline alone, so a sample's result never depends on its companions."""
 
+    _filter: Filter | None
+    _padding: tuple[PadMode, tuple[int, ...]] | None
+
     def __init__(self, count: int, shape: Shape, exact: bool) -> None:
         self.count, self.channels, self._exact = count, shape[0], exact
         self.active: Bools | None = None  # The samples that the current step applies to; None for all.
@@ -98,7 +101,7 @@ class Sketch:
             self._flush()
         for direction, axis in enumerate(self._axes):
             first, last = either(self.active, before[direction], 0), either(self.active, after[direction], 0)
-            axis.offset = -(first if axis.flip is None else np.where(axis.flip, last, first))
+            axis.offset = -first if axis.flip is None else np.where(axis.flip, -last, -first)
             axis.extent = axis.extent + first + last
             self._move_patches(direction, -first, axis.extent)
         self._padding = mode, fill
@@ -144,8 +147,8 @@ class Sketch:
 
     def _begin(self, size: Pair) -> None:
         self._axes = _Axis(size[0], size[0], size[0]), _Axis(size[1], size[1], size[1])
-        self._filter: Filter | None = None
-        self._padding: tuple[PadMode, tuple[int, ...]] | None = None
+        self._filter = None
+        self._padding = None
         self._changed = self._windowed = False
 
     def _flush(self) -> None:

@@ -89,7 +89,7 @@ def decoder(leaf: Leaf) -> Callable[[NDArray[Any]], Any]:
     """The inverse of `encode`. The value may share memory with the array that it is given."""
     match leaf.kind:
         case "pil":
-            return lambda array: _pil(array, leaf.mode)
+            return _pil_decoder(leaf.mode)
         case "pixels":
             return lambda array: np.ascontiguousarray(array.transpose(1, 2, 0))
         case "array":
@@ -117,16 +117,23 @@ def decoder(leaf: Leaf) -> Callable[[NDArray[Any]], Any]:
     return lambda array: tensor(array).as_subclass(getattr(tv_tensors, leaf.kind))
 
 
-def _pil(planes: NDArray[Any], mode: str | None) -> Any:
+def _pil_decoder(given_mode: str | None) -> Callable[[NDArray[Any]], Any]:
     from PIL import Image, ImageMode
 
-    channels, height, width = planes.shape
-    mode = mode or _MODES[channels]
-    if mode == "1":
-        return Image.fromarray(planes[0])
-    if channels == 1:
-        return Image.frombytes(mode, (width, height), planes.astype(ImageMode.getmode(mode).typestr).tobytes())
-    return Image.merge(mode, [Image.frombuffer("L", (width, height), plane, "raw", "L", 0, 1) for plane in planes])
+    def decode(planes: NDArray[Any]) -> Image.Image:
+        channels, height, width = planes.shape
+        mode = given_mode or _MODES[channels]
+        if mode == "L":
+            return Image.frombytes(mode, (width, height), planes.tobytes())
+        if mode == "1":
+            return Image.fromarray(planes[0])
+        if channels == 1:
+            return Image.frombytes(mode, (width, height), planes.astype(ImageMode.getmode(mode).typestr).tobytes())
+        if mode == "RGB" and height * width < 64 * 64:  # For a small image, one call to Pillow is twice as quick.
+            return Image.frombytes(mode, (width, height), planes.swapaxes(0, 1).tobytes(), "raw", "RGB;L")
+        return Image.merge(mode, [Image.frombuffer("L", (width, height), each, "raw", "L", 0, 1) for each in planes])
+
+    return decode
 
 
 def is_planar_image(leaf: Leaf, shape: tuple[int | None, ...]) -> bool:

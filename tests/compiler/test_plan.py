@@ -32,16 +32,46 @@ def stored(root):
 NORMALIZE, FLOAT = T.Normalize(MEAN, STD), v2.ToDtype(torch.float32, scale=True)
 CUTS = [
     (EVAL, "Resize CenterCrop", "ToTensor Normalize", "uint8"),
-    (T.Compose([T.Compose([T.Resize(20), T.ToTensor()]), torch.nn.Sequential(T.CenterCrop(16), NORMALIZE)]), "Resize CenterCrop", "ToTensor Normalize", "uint8"),
+    (
+        T.Compose([T.Compose([T.Resize(20), T.ToTensor()]), torch.nn.Sequential(T.CenterCrop(16), NORMALIZE)]),
+        "Resize CenterCrop",
+        "ToTensor Normalize",
+        "uint8",
+    ),
     (T.Compose([T.ToTensor(), NORMALIZE, T.CenterCrop(50)]), "", "ToTensor Normalize CenterCrop", "uint8"),
     (T.Compose([T.ToTensor(), T.Resize((9, 9)), NORMALIZE]), "ToTensor Resize Normalize", "", "float32"),
     (v2.Compose([v2.ToImage(), v2.Resize((9, 9)), FLOAT]), "ToImage Resize", "ToDtype", "uint8"),
-    (T.Compose([T.Grayscale(), T.Pad(3), T.CenterCrop(60), T.ToTensor()]), "Grayscale Pad CenterCrop", "ToTensor", "uint8"),
-    (T.Compose([T.Resize((9, 9), T.InterpolationMode.LANCZOS), Brighter(), NORMALIZE]), "Resize", "Brighter Normalize", "uint8"),
-    (T.Compose([cached(np.array), cached(np.fliplr), cached(np.copy), T.ToTensor(), T.CenterCrop(9)]), "array fliplr copy", "ToTensor CenterCrop", "uint8"),
-    (T.Compose([T.FiveCrop(9), lambda crops: torch.stack([*map(T.ToTensor(), crops)])]), "", "FiveCrop <lambda>", "uint8"),
-    (models.ResNet18_Weights.DEFAULT.transforms(crop_size=16, resize_size=20), "Resize CenterCrop", "ToImage ToPureTensor ConvertImageDtype Normalize", "uint8"),
-]  # fmt: skip
+    (
+        T.Compose([T.Grayscale(), T.Pad(3), T.CenterCrop(60), T.ToTensor()]),
+        "Grayscale Pad CenterCrop",
+        "ToTensor",
+        "uint8",
+    ),
+    (
+        T.Compose([T.Resize((9, 9), T.InterpolationMode.LANCZOS), Brighter(), NORMALIZE]),
+        "Resize",
+        "Brighter Normalize",
+        "uint8",
+    ),
+    (
+        T.Compose([cached(np.array), cached(np.fliplr), cached(np.copy), T.ToTensor(), T.CenterCrop(9)]),
+        "array fliplr copy",
+        "ToTensor CenterCrop",
+        "uint8",
+    ),
+    (
+        T.Compose([T.FiveCrop(9), lambda crops: torch.stack([*map(T.ToTensor(), crops)])]),
+        "",
+        "FiveCrop <lambda>",
+        "uint8",
+    ),
+    (
+        models.ResNet18_Weights.DEFAULT.transforms(crop_size=16, resize_size=20),
+        "Resize CenterCrop",
+        "ToImage ToPureTensor ConvertImageDtype Normalize",
+        "uint8",
+    ),
+]
 
 
 @pytest.mark.parametrize(("transform", "cached_steps", "live_steps", "dtype"), CUTS)

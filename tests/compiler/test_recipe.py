@@ -73,7 +73,8 @@ def test_parts_are_disjoint_complete_and_stable(write, root):
 
 def test_unlabelled_images_keep_their_order_and_paths(write, root):
     recipe = write(
-        "{output: out, splits: {test: {images: images/dog, transforms: EVAL}, rest: {imagefolder: images, omit: [label]}}}"
+        "{output: out, splits: {test: {images: images/dog, transforms: EVAL}, "
+        "rest: {imagefolder: images, omit: [label]}}}"
     )
     caches, paths = cachecomp.build(recipe), sorted(map(str, (root / "dog").iterdir()))
     assert (caches["test"].paths, caches["test"].targets, len(caches["rest"])) == (paths, None, 60)
@@ -198,7 +199,8 @@ def test_mistakes_fail_before_any_work_with_place_and_remedy(write, tmp_path, ri
 
 def test_a_step_that_cannot_run_is_found_before_the_build(write, tmp_path):
     recipe = write(
-        "{output: out, splits: {a: {imagefolder: images, transforms: [RandomInvert, {Normalize: {mean: [0], std: [1]}}]}}}"
+        "{output: out, splits: {a: {imagefolder: images, "
+        "transforms: [RandomInvert, {Normalize: {mean: [0], std: [1]}}]}}}"
     )
     with pytest.raises(cachecomp.CacheError, match=r"Normalize fails on .*after ToTensor"):
         cachecomp.build(recipe)

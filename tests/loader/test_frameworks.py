@@ -49,7 +49,8 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters())
 
 
-loader = cachecomp.DataLoader(torch.utils.data.Subset(cache, range(40)), 8, True, dtype=torch.bfloat16, memory_format=torch.channels_last)
+forty = torch.utils.data.Subset(cache, range(40))
+loader = cachecomp.DataLoader(forty, 8, True, dtype=torch.bfloat16, memory_format=torch.channels_last)
 quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet).fit(Module(), loader)
 maps = {tuple(line.split()[1::3]) for line in open("/proc/self/maps") if "/image/" in line and "generations" in line}

@@ -200,11 +200,19 @@ SPLIT = {
     "a tuple": (lambda self, n: (self.transform(photo(n)), n), {"transform": TRAIN}, 0),
     "a dict": (lambda self, n: {"id": n, "x": self.transforms(photo(n))}, {"transforms": TRAIN}, "x"),
     "any name": (lambda self, n: (n, self.augment(photo(n))), {"augment": TRAIN}, 1),
-    "an array": (lambda self, n: [self.transform(pixels(n, 30, 30, 3))], {"transform": T.Compose([T.ToTensor(), T.RandomCrop(9)])}, 0),
+    "an array": (
+        lambda self, n: [self.transform(pixels(n, 30, 30, 3))],
+        {"transform": T.Compose([T.ToTensor(), T.RandomCrop(9)])},
+        0,
+    ),
     "two views": (lambda self, n: (self.transform(image := photo(n)), self.transform(image)), {"transform": TRAIN}, 1),
-    "the whole sample": (lambda self, n: self.transform({"x": photo(n)}), {"transform": v2.Compose([v2.ToImage(), v2.RandomCrop(9)])}, "x"),
+    "the whole sample": (
+        lambda self, n: self.transform({"x": photo(n)}),
+        {"transform": v2.Compose([v2.ToImage(), v2.RandomCrop(9)])},
+        "x",
+    ),
     "keywords": (lambda self, n: (self.transform(image=pixels(n, 9, 9, 3))["image"], n), {"transform": Keywords()}, 0),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("form", SPLIT)

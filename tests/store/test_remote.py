@@ -2,12 +2,12 @@
 
 import multiprocessing
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import urllib.request
 import uuid
-import pickle
 
 import fsspec
 import numpy as np

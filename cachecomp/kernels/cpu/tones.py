@@ -51,6 +51,6 @@ def equalize(plane: Bytes) -> None:
     if step:
         below, share = step // 2 + 0.5, 1 / step  # The half keeps whole quotients from being rounded down.
         for level in range(256):
-            below, counts[level] = below + counts[level], min(np.int32(below * share), 255)
+            below, counts[level] = below + counts[level], int(min(below * share, 255.0))
         for j in range(len(plane)):
             plane[j] = counts[plane[j]]
