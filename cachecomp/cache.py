@@ -59,7 +59,7 @@ class Cache(Dataset[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """The samples of one batch, as torch's DataLoader asks for them."""
-        if len(indices) == 1:
+        if len(indices) == 1 and type(indices[0]) is int:
             return [self[indices[0]]]
         return self._reader.samples(self._gather(self._indices(indices)))
 
@@ -96,7 +96,11 @@ class Cache(Dataset[Any]):
 
         pipeline = next(each for each in self._pipelines if each.primary)
         steps = [cached(restore(s)) if s.args.get("cached") else restore(s) for s in pipeline.cached + pipeline.live]
-        return v2.Compose(steps) if steps else None
+        if not steps:
+            return None
+        whole = v2.Compose(steps)
+        whole.transforms = tuple(steps)  # Inserting into this copy would change nothing, so let that fail.
+        return whole
 
     @transform.setter
     def transform(self, transform: Any) -> None:
@@ -120,6 +124,17 @@ class Cache(Dataset[Any]):
                 pipelines[place] = pipeline.continued(flatten(each), on_pil)
         self._pipelines = tuple(pipelines)
         vars(self).pop("_reader", None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assignments that change a torchvision dataset's samples must not pass unnoticed."""
+        if name in ("targets", "samples", "imgs", "data", "transforms"):
+            raise AttributeError(
+                f"Assigning `{name}` would not change what a Cache gives. Change the dataset and build again, "
+                "which decodes nothing anew, or use `with_transform` or a Subset."
+            )
+        if name == "target_transform":
+            self.transform = {1: value}
+        super().__setattr__(name, value)
 
     @property
     def path(self) -> Location:

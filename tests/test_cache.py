@@ -149,3 +149,13 @@ def test_opening_nothing_or_all_splits_says_what_to_do(tmp_path):
     cachecomp.build([1], tmp_path / "train")
     with pytest.raises(cachecomp.CacheError, match=f"splits: {tmp_path / 'train'}"):
         cachecomp.open(tmp_path)
+
+
+def test_changes_that_work_on_torchvisions_datasets_work_or_fail(built):
+    cache = cachecomp.open(built[1].path)
+    cache.target_transform = lambda label: label + 10
+    assert cache[0][1] == 10
+    with pytest.raises(AttributeError, match="build again"):
+        cache.targets = [0] * 40
+    with pytest.raises(AttributeError):
+        cache.transform.transforms.insert(0, T.RandomInvert())

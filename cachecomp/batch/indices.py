@@ -17,6 +17,8 @@ def as_indices(given: Any) -> Ints:
                 raise TypeError(f"indices must be integers, not {index!r}")
             if abs(int(index)) >= 2**63:
                 raise IndexError(f"index {index} is out of range")
+    if array.shape[1:] == (1,):  # As `mask.nonzero()` gives them.
+        array = array[:, 0]
     if array.ndim != 1:
         raise TypeError(f"indices must be a flat sequence, not of shape {array.shape}")
     return np.require(array, np.int64, ["C", "W"])

@@ -98,21 +98,23 @@ class DataLoader(data.DataLoader[Any]):
         cuda = gpu_of(self)
         if cuda:
             maker = self._engine.placement.settle(self, cuda, maker)
-        with self._position.begin(self) as progress:
+        if maker is None and self.persistent_workers and self._position.resumes_a_later_epoch:
+            super().__iter__()  # Starts the workers, whose seed is no part of this epoch's draws.
+        with self._position.begin(self) as (progress, before_first):
             if maker is None:
                 batches = super().__iter__()
                 collections.deque(itertools.islice(batches, progress.handed), maxlen=0)
                 # Without workers the dataset draws from the caller's generators, so it is not asked ahead of time.
                 made = fed(cuda, batches, ahead=min(self.num_workers, 1)) if cuda else batches
-                return Epoch(self, made, progress, None, self._delivery(None, False, cuda, self.device))
-            order = Order(self, progress)
+                return Epoch(self, made, self._position, None, self._delivery(None, False, cuda, self.device))
+            order = Order(self, progress, before_first)
             runs = order.runs(maker.run_rows)
         seed = rng.mix(progress.seed, progress.epoch, self._rank())
         tasks = (Task(run, seed) for run in runs)
         made = self._engine.start(self, maker, tasks, seed, pin or (self.pin_memory and cuda is not None))
         arrives_whole = isinstance(maker, DeviceMaker) and maker.device.complete
         deliver = self._delivery(seed, pin, cuda, None if arrives_whole else self.device)
-        return Epoch(self, fed(cuda, made, ahead=1) if cuda else made, progress, order, deliver)
+        return Epoch(self, fed(cuda, made, ahead=1) if cuda else made, self._position, order, deliver)
 
     @property
     def placed(self) -> Placed | None:

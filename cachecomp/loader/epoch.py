@@ -5,7 +5,7 @@ from typing import Any
 
 from cachecomp.loader.maker import Failure
 from cachecomp.loader.order import Order
-from cachecomp.loader.resume import Progress
+from cachecomp.loader.resume import Position
 
 _END = object()
 
@@ -17,17 +17,12 @@ class Epoch:
         self,
         sized: Sized,
         batches: Iterator[Any],
-        progress: Progress,
+        position: Position,
         order: Order | None,
         deliver: Callable[[Any, int], Any] | None,
     ) -> None:
-        self._sized, self._batches, self._progress, self._order, self._deliver = (
-            sized,
-            batches,
-            progress,
-            order,
-            deliver,
-        )
+        self._sized, self._batches, self._order, self._deliver = sized, batches, order, deliver
+        self._position, self._progress = position, position.progress
 
     def __iter__(self) -> "Epoch":
         return self
@@ -39,7 +34,8 @@ class Epoch:
         batch, progress, order = next(self._batches, _END), self._progress, self._order
         if order and order.exhaust and (batch is _END or progress.handed + 1 >= order.exhaust_after):
             order.exhaust()
-            order.exhaust = None
+            order.exhaust, progress.exhausted = None, True
+        self._position.progress = progress  # The epoch to save is the one in use, even if another was begun since.
         if batch is _END:
             progress.finished = True
             raise StopIteration

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from cachecomp.batch.buffers import Allocate
@@ -85,7 +86,8 @@ class Maker:
         run = task.run
         try:
             places = np.arange(run.place, run.place + len(run.indices)) if self.reader.programs else run.indices
-            return self.selection.gather(self.rows_of(run.indices), Draws(task.seed, places), self.allocate)
+            with torch.inference_mode(False):  # The run's later batches may be taken for training.
+                return self.selection.gather(self.rows_of(run.indices), Draws(task.seed, places), self.allocate)
         except Exception as error:
             return Failure(error)
 
@@ -100,16 +102,22 @@ class Maker:
         if isinstance(columns, Failure):  # Find out which batches are at fault.
             tasks = list(task.each())
             return [columns] if len(tasks) == 1 else itertools.chain.from_iterable(map(self.make, tasks))
-        with rng.kept() if self.runs_user_code and not get_worker_info() else contextlib.nullcontext():
-            return [self._batch(each, task.seed, columns, each.place - run.place) for each in run.each()]
+        # One at a time: the user's code may use one buffer for all batches, or follow what the training loop sets.
+        return (self._batch(each, task.seed, columns, each.place - run.place) for each in run.each())
 
     def make(self, task: Task) -> Iterable[Any]:
         return self.finish(task, self.gather(task))
 
     def _batch(self, run: Run, seed: int, columns: Columns, start: int) -> Any:
         columns = {name: column[start : start + run.sizes[0]] for name, column in columns.items()}
-        if self.runs_user_code:
-            rng.seed_globals(rng.mix(seed, run.number))
+        if not self.runs_user_code:
+            return self._collated(run, columns)
+        held = self.selection.generators(self.collate_fn)
+        with contextlib.nullcontext() if get_worker_info() else rng.kept(held):
+            rng.seed_globals(rng.mix(seed, run.number), held)
+            return self._collated(run, columns)
+
+    def _collated(self, run: Run, columns: Columns) -> Any:
         try:
             if not self.batched:
                 return self.collate_fn(self.reader.samples(columns)[0] if run.single else self.reader.batch(columns))

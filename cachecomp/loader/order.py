@@ -40,9 +40,9 @@ def draw_seed(generator: torch.Generator | None) -> int:
 
 
 class Order:
-    def __init__(self, loader: data.DataLoader[Any], progress: Progress) -> None:
+    def __init__(self, loader: data.DataLoader[Any], progress: Progress, before_first: Callable[[], None]) -> None:
         """Makes the draws that torch makes on `iter(loader)`."""
-        self._progress = progress
+        self._progress, self._before_first = progress, before_first
         self._single, self._workers = loader.batch_sampler is None, loader.num_workers > 0
         self._source: Any = loader.sampler if self._single else loader.batch_sampler
         self._sampler, self._size, self._drop_last = self._source if self._single else None, 1, False
@@ -60,18 +60,25 @@ class Order:
 
     def runs(self, rows: int) -> Iterator[Run]:
         """Runs of about `rows` samples. A resumed epoch first draws, at once, all that it had drawn."""
+        if self._workers or self._progress.first:
+            return self._runs(rows)
+        return itertools.chain.from_iterable(
+            map(self._runs, [rows])
+        )  # Without workers, torch draws at the first batch.
+
+    def _runs(self, rows: int) -> Iterator[Run]:
         skip = self._progress.handed
+        self._before_first()
         if self._batches is None:
-            order = self._array() if skip or self._workers else None  # Without workers, torch draws at the first batch.
-            return self._slices(order, max(1, rows // self._size), skip)
+            return self._slices(self._array(), max(1, rows // self._size), skip)
         if type(self._source) not in _LISTS:
             rows = min(rows, _LOOK_AHEAD if self._workers else 1)
         place = sum(np.size(batch) for batch in itertools.islice(self._batches, skip))
         early = list(itertools.islice(self._batches, max(0, self._progress.drawn - skip)))
         return self._grouped(itertools.chain(early, self._batches), rows, skip, place)
 
-    def _slices(self, order: Ints | None, batches: int, skip: int) -> Iterator[Run]:
-        order, size = self._array() if order is None else order, self._size
+    def _slices(self, order: Ints, batches: int, skip: int) -> Iterator[Run]:
+        size = self._size
         self.exhaust_after = len(order) // size + 1 - (2 if self._workers else 0)
         end = len(order) - len(order) % size if self._drop_last else len(order)
         for start in range(skip * size, end, batches * size):
@@ -124,7 +131,7 @@ class Order:
         if sampler.replacement:
             return torch.randint(length, (count,), generator=generator).numpy()
         orders = [torch.randperm(length, generator=generator).numpy() for _ in range(-(-count // length))]
-        if count % length == 0 and sampler.generator is not None:
+        if count % length == 0 and sampler.generator is not None and not self._progress.exhausted:
             self.exhaust = lambda: torch.randperm(length, generator=generator)  # torch draws one more, and drops it.
         return (orders[0] if len(orders) == 1 else np.concatenate(orders))[:count]
 

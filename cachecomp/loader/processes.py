@@ -1,5 +1,6 @@
 """Python that the GIL would hold back runs in torch's own worker processes."""
 
+import functools
 import multiprocessing
 import traceback
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from torch.utils import data
 
 from cachecomp.batch.buffers import Buffers
 from cachecomp.loader.maker import Failure, Maker, Task
+from cachecomp.loader.selection import caches_under
 
 
 def can_fork() -> bool:
@@ -22,8 +24,14 @@ class _Work(data.Dataset[Any]):
     """What a worker takes for its dataset. To a `worker_init_fn` it shows the attributes of the real one."""
 
     def __init__(self, dataset: Any, maker: Maker) -> None:
-        self._dataset = dataset
-        self._maker = Maker(maker.selection, maker.rows_of, maker.collate_fn, maker.batched, Buffers(2).allocate)
+        self._dataset, self._given = dataset, (maker.selection, maker.collate_fn, maker.batched)
+
+    @functools.cached_property
+    def _maker(self) -> Maker:
+        """Made in the worker, after a `worker_init_fn` may have changed the transform."""
+        selection, collate_fn, batched = self._given
+        selection = selection.refreshed(caches_under(self._dataset))
+        return Maker(selection, selection.rows_of(self._dataset), collate_fn, batched, Buffers(2).allocate)
 
     def __getitem__(self, task: Task) -> Any:
         (batch,) = self._maker.make(task)
@@ -38,6 +46,9 @@ class _Work(data.Dataset[Any]):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self if name.startswith("_") else self._dataset, name, value)
 
 
 class _Feed:

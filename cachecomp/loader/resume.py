@@ -4,7 +4,7 @@ import contextlib
 import copy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -22,6 +22,8 @@ class Progress:
     seed: int = 0
     epoch: int = -1  # Since the seed was drawn: persistent workers keep one seed.
     start: dict[str, Any] = field(default_factory=dict)  # The samplers' randomness as the epoch began.
+    first: dict[str, Any] | None = None  # The same as the first index was drawn, which without workers is later.
+    exhausted: bool = False  # Whether the sampler has made its last draw.
     handed: int = 0
     drawn: int = 0  # Batches taken from a sampler of the user's own, which is asked ahead of time.
     finished: bool = True
@@ -64,29 +66,27 @@ class _Randomness:
     def restore(self, saved: dict[str, Any]) -> None:
         for sampler, state in zip(self._stateful, saved["samplers"], strict=True):
             sampler.load_state_dict(state)
-        for generator, state in zip(self._own, saved["own"], strict=True):
-            rng.set_state(generator, state)
-        self.restore_shared(saved)
+        self.restore_generators(saved)
 
-    def restore_shared(self, saved: dict[str, Any]) -> None:
-        for generator, state in zip(self._shared, saved["shared"], strict=True):
+    def restore_generators(self, saved: dict[str, Any]) -> None:
+        for generator, state in zip(self._own + self._shared, saved["own"] + saved["shared"], strict=True):
             rng.set_state(generator, state)
 
 
 class Position:
     def __init__(self) -> None:
-        self._progress = Progress()
+        self.progress = Progress()
         self._loaded: dict[str, Any] | None = None
 
     def save(self, loader: data.DataLoader[Any]) -> dict[str, Any]:
         if self._loaded:
             return copy.deepcopy(self._loaded)
-        progress = asdict(self._progress)
+        progress = asdict(self.progress)
         # After an epoch's last batch, a training loop expects to resume with an empty rest. Lightning instead moves on
         # to the next epoch, which an empty one would cost it.
         if _called_by_lightning():
             with contextlib.suppress(TypeError):  # It may have no length.
-                progress["finished"] |= self._progress.handed == len(loader)
+                progress["finished"] |= self.progress.handed == len(loader)
         return {"sizes": _sizes(loader), "progress": progress, "now": _Randomness(loader).save()}
 
     def load(self, loader: data.DataLoader[Any], state: dict[str, Any]) -> None:
@@ -99,23 +99,36 @@ class Position:
         randomness.restore_epochs(state["now"])
         self._loaded = copy.deepcopy(state)
 
+    @property
+    def resumes_a_later_epoch(self) -> bool:
+        """Of persistent workers, which draw their seed only in the first."""
+        progress = Progress(**self._loaded["progress"]) if self._loaded else Progress()
+        return progress.epoch + progress.finished > 0
+
     @contextlib.contextmanager
-    def begin(self, loader: data.DataLoader[Any]) -> Iterator[Progress]:
-        """The progress of the epoch that comes now. Within, a resumed one has the generators as they then began."""
+    def begin(self, loader: data.DataLoader[Any]) -> Iterator[tuple[Progress, Callable[[], None]]]:
+        """The progress of the epoch that comes now, and what to call before its first index is drawn.
+
+        Within, a resumed epoch finds the generators as it found them the first time.
+        """
         randomness, loaded, self._loaded = _Randomness(loader), self._loaded, None
-        last = Progress(**loaded["progress"]) if loaded else self._progress
+        last = Progress(**loaded["progress"]) if loaded else self.progress
+
+        def note_first() -> None:
+            progress.first = randomness.save()
+
         if loaded and not last.finished:
-            self._progress = last
+            self.progress = progress = last
             randomness.restore_epochs(last.start)
             randomness.restore(last.start)
-            yield last
-            randomness.restore_shared(loaded["now"])
+            yield last, lambda: randomness.restore(last.first) if last.first else note_first()
+            randomness.restore_generators(loaded["now"])
             return
         if loaded:
             randomness.restore(loaded["now"])
         epoch = last.epoch + 1 if loader.persistent_workers else 0
-        self._progress = Progress(last.seed, epoch, randomness.save(), finished=False)
-        yield self._progress
+        self.progress = progress = Progress(last.seed, epoch, randomness.save(), finished=False)
+        yield progress, note_first
 
 
 def _called_by_lightning() -> bool:

@@ -15,6 +15,7 @@ from cachecomp.batch.reader import Columns, Reader, numbered
 from cachecomp.cache import Cache
 from cachecomp.kernels.ops import Ints
 from cachecomp.steps.draws import Draws
+from cachecomp.steps.fingerprint import held_generators
 from cachecomp.store.structure import field_names
 
 Mapping = Callable[[Ints], Ints]
@@ -82,6 +83,7 @@ class Selection:
 
     def __init__(self, caches: Sequence[Cache], dtype: torch.dtype | None, channels_last: bool) -> None:
         self._caches, self._options = list(caches), (dtype, channels_last)
+        self._generators: tuple[Any, list[Any]] | None = None
         self._pipelines = [cache._pipelines for cache in caches]
         unique = list({id(cache): cache for cache in caches}.values())
         kinds = [_kind(cache) for cache in unique]
@@ -111,6 +113,16 @@ class Selection:
         """False once a cache was swapped or given another transform."""
         pairs = zip(caches, self._caches, self._pipelines, strict=False)
         return len(caches) == len(self._caches) and all(a is b and a._pipelines is steps for a, b, steps in pairs)
+
+    def generators(self, collate_fn: Callable[[Any], Any]) -> list[Any]:
+        """Those that the user's code holds. Left alone, each forked worker would repeat the others' numbers."""
+        if self._generators is None or self._generators[0] is not collate_fn:
+            steps = [step.call for pipeline, _ in self.reader.per_sample for step in pipeline.live]
+            self._generators = collate_fn, held_generators([steps, collate_fn])
+        return self._generators[1]
+
+    def refreshed(self, caches: Sequence[Cache]) -> "Selection":
+        return self if self.is_current(caches) else Selection(caches, *self._options)
 
     def rows_of(self, dataset: Any) -> Mapping:
         return _Chain(dataset, self._starts)

@@ -181,7 +181,7 @@ def _tensors(dataset: Any) -> Source | None:
     return Source(
         Group("tuple", tuple(encoded)),
         [Pipeline((0,), primary=True)],
-        {"the tensors": fingerprint(dataset.tensors).digest},
+        {"the tensors": fingerprint(dataset.tensors)},
         _input(dataset.tensors[0][0]),
         columns=lambda: (
             {name: Block(array[start : start + 16384]) for name, (_, array) in encoded.items()}
@@ -207,7 +207,7 @@ def _identity(dataset: Any, version: str | int | None) -> dict[str, str]:
         else:  # The version vouches for the data and the class; the steps that it holds we can see for ourselves.
             steps = {key: value for key, value in held.items() if "transform" in key}
             known.append((type(each).__qualname__, len(each) if hasattr(each, "__len__") else None, steps))
-    return {"the dataset": digest(fingerprint(known).digest, version)}
+    return {"the dataset": digest(fingerprint(known), version)}
 
 
 def _facts(dataset: Any) -> dict[str, Any]:

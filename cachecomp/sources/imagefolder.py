@@ -83,7 +83,7 @@ class Listing:
 
 
 def files_rowset(paths: list[str], load: Load) -> RowSet:
-    method = digest(load.mode, load.exif) if isinstance(load, Decoder) else fingerprint(load.own_code).digest
+    method = digest(load.mode, load.exif) if isinstance(load, Decoder) else fingerprint(load.own_code)
     return RowSet(paths, load, method)
 
 
@@ -102,7 +102,7 @@ def labelled(listing: Listing, load: Load, facts: dict[str, Any]) -> Source:
     return Source(
         Group("tuple", ("image", "label")),
         [Pipeline((0,), primary=True)],
-        {"the labels": fingerprint(labels if numbers is None else numbers).digest, "the classes": digest(facts)},
+        {"the labels": fingerprint(labels if numbers is None else numbers), "the classes": digest(facts)},
         "8-bit" if isinstance(load, Decoder) else "unknown",
         {"image": files_rowset(listing.paths, load)},
         columns,
@@ -131,7 +131,7 @@ def from_object(dataset: Any, facts: dict[str, Any]) -> Source | None:
     """For an ImageFolder or DatasetFolder, or a Subset or ConcatDataset of such that load and transform alike."""
     samples, folders = _samples(dataset)
     ways = [(each.loader, each.transform, each.target_transform) for each in folders]
-    if not samples or (len(ways) > 1 and len({fingerprint(way).digest for way in ways}) > 1):
+    if not samples or (len(ways) > 1 and len({fingerprint(way) for way in ways}) > 1):
         return None
     loader, transform, target_transform = ways[0]
     default = loader in (folder.default_loader, folder.pil_loader)

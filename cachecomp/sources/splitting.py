@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cachecomp.errors import CacheError
 from cachecomp.steps import rng
-from cachecomp.steps.fingerprint import fingerprint
+from cachecomp.steps.fingerprint import fingerprint, held_generators
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.recognise import flatten
 from cachecomp.steps.restore import restore
@@ -101,7 +101,7 @@ class Stripped:
 
     def _stub(self, transform: Any) -> _Stub:
         if not any(transform is each for each in self.transforms):
-            digest = fingerprint(transform).digest
+            digest = fingerprint(transform)
             if digest in self._digests:
                 return _Stub(self._digests.index(digest))
             self._digests.append(digest)
@@ -117,7 +117,7 @@ class Stripped:
 
         An error of the original's own is raised as it is.
         """
-        generators = fingerprint(self.transforms).generators
+        generators = held_generators(self.transforms)
         with rng.kept(generators):
             rng.seed_globals(seed)
             expected = original()

@@ -1,5 +1,6 @@
 """A digest of the user's code and all that it refers to, equal from one process to the next."""
 
+import contextlib
 import copyreg
 import dis
 import functools
@@ -14,7 +15,7 @@ import types
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,18 +30,22 @@ _BOOKKEEPING = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "__
 _BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"}
 
 
-class Fingerprint(NamedTuple):
-    digest: str  # Never the same twice if a part cannot be looked into: what cannot be vouched for is rebuilt.
-    generators: list[Any]  # The random generators that were met on the way.
+def fingerprint(value: Any) -> str:
+    """Never the same twice if a part cannot be looked into: what cannot be vouched for is rebuilt."""
+    return _Walk().digest(value).hex()
 
 
-def fingerprint(value: Any) -> Fingerprint:
-    walk = _Walk()
-    return Fingerprint(walk.digest(value).hex(), walk.generators)
+def held_generators(value: Any) -> list[Any]:
+    """The random generators that the user's code reaches, without the cost of hashing its arrays."""
+    walk = _Walk(passed_over=(torch.Tensor, np.ndarray))
+    with contextlib.suppress(RecursionError):
+        walk.digest(value)
+    return walk.generators
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, passed_over: tuple[type, ...] = ()) -> None:
+        self._passed_over = passed_over
         self.generators: list[Any] = []
         self._seen: dict[int, tuple[Any, bytes]] = {}  # Holds each object, so that its id is not used again.
 
@@ -58,6 +63,8 @@ class _Walk:
     def _parts(self, value: Any) -> Iterator[Any]:
         if is_generator(value):
             self.generators.append(value)
+        if isinstance(value, self._passed_over):
+            return
         if isinstance(value, bytes):
             yield value
         elif isinstance(value, torch.Tensor) and value.layout == torch.strided:

@@ -38,7 +38,7 @@ def flatten(transform: Any) -> list[Step]:
     if transform is None:
         return []
     if isinstance(transform, cached):
-        code = fingerprint(transform.step).digest
+        code = fingerprint(transform.step)
         return [Step(_name(transform.step), "user", {"cached": True, "code": code}, transform.step)]
     if type(transform) is torch.nn.Sequential:
         return [step for part in transform for step in flatten(part)]

@@ -1,6 +1,7 @@
 """Random generators that the user's code may draw from: saving, seeding and restoring them."""
 
 import contextlib
+import ctypes
 import random
 import sys
 from collections.abc import Iterator, Sequence
@@ -38,9 +39,23 @@ def get_state(generator: Any) -> Any:
     """As plain data, which can be compared and which `torch.load` accepts."""
     if isinstance(generator, np.random.Generator):
         return _listed(generator.bit_generator.state)
+    if generator is np.random and type(bits := np.random.get_bit_generator()) is np.random.MT19937:
+        return _numpy_state(bits)
     if generator is np.random or isinstance(generator, np.random.RandomState):
         return _listed(generator.get_state(legacy=False))
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state().numpy().tobytes()
+
+
+def _numpy_state(bits: np.random.MT19937) -> dict[str, Any]:
+    """`np.random.get_state()` in a third of its time, which would be most of what a small batch costs."""
+    address, size = bits.ctypes.state_address, 625 * 4  # The key, then the position.
+    raw = ctypes.string_at(address, size)
+    gauss = np.random.standard_normal()  # If one is held in reserve, it comes without a draw.
+    held, words = ctypes.string_at(address, size) == raw, np.frombuffer(raw, np.uint32).tolist()
+    position = words.pop()
+    state: dict[str, Any] = {"bit_generator": "MT19937", "state": {"key": words, "pos": position}}
+    np.random.set_state(state := state | {"has_gauss": int(held), "gauss": gauss * held})
+    return state
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -72,7 +87,12 @@ def kept(others: Sequence[Any] = ()) -> Iterator[None]:
             set_state(generator, state)
 
 
-def seed_globals(seed: int) -> None:
+def seed_globals(seed: int, others: Sequence[Any] = ()) -> None:
+    for number, generator in enumerate(others):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(mix(seed, number)).state
+        else:
+            getattr(generator, "manual_seed", generator.seed)(mix(seed, number) >> 32)
     random.seed(seed)
     np.random.seed(seed >> 32)
     sys.modules["torch"].default_generator.manual_seed(seed)

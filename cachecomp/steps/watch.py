@@ -14,9 +14,9 @@ _WAY_OUT = (
 
 class Watch:
     def __init__(self, code: Sequence[Any]) -> None:
-        from cachecomp.steps.fingerprint import fingerprint
+        from cachecomp.steps.fingerprint import held_generators
 
-        self._generators = fingerprint(code).generators + rng.global_generators()
+        self._generators = held_generators(code) + rng.global_generators()
         self._states = self._read()
 
     def _read(self) -> list[Any]:

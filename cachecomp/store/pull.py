@@ -20,11 +20,11 @@ from cachecomp.text import size_text
 
 def open_generation(where: Location, name: str | None = None) -> Generation:
     """The current generation of a cache anywhere, or the named one, in a form that can be mapped."""
-    if isinstance(where, Path) and not (generation := Generation(where, name)).manifest.compression:
+    is_here = name is not None and (copy_of(where) / GENERATIONS / name / MANIFEST).exists()
+    if not is_here and isinstance(where, Path) and not (generation := Generation(where, name)).manifest.compression:
         return generation
     output, remote = Output(copy_of(where)), Remote(where)
     with remote.failing_clearly():
-        is_here = name is not None and (output.root / GENERATIONS / name / MANIFEST).exists()
         if not is_here and not output.root.exists():
             _existing(remote)  # A mistyped address should leave no folder behind.
         with output.lock(lambda: None):

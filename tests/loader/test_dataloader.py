@@ -256,3 +256,38 @@ def test_a_used_loader_can_be_pickled_and_copied(photo_cache):
     expected = list(loader)
     assert_same(list(pickle.loads(pickle.dumps(loader))), expected)
     assert_same(list(copy.deepcopy(loader)), expected)
+
+
+@pytest.mark.parametrize("workers", [0, None])
+def test_a_collate_fn_runs_when_its_batch_is_taken(numbers, workers):
+    buffer = torch.empty(4, dtype=torch.int64)
+    loader = cachecomp.DataLoader(
+        numbers[1],
+        4,
+        drop_last=True,
+        num_workers=workers,
+        collate_fn=lambda b: torch.stack([n for n, _ in b], out=buffer),
+    )
+    assert [index for batch in loader for index in batch.tolist()] == list(range(52))
+
+
+def test_indices_from_nonzero(photos, photo_cache):
+    chosen = (torch.tensor(photo_cache.targets) == 1).nonzero()[:5]
+    expected = list(data.DataLoader(data.Subset(ImageFolder(photos, EVAL), chosen), 2))
+    for kind in (cachecomp.DataLoader, data.DataLoader):
+        assert_same(list(kind(data.Subset(photo_cache.with_transform(EVAL), chosen), 2)), expected)
+
+
+def test_a_worker_init_fn_can_set_the_transform_of_its_process(photo_cache):
+    def init(_):
+        data.get_worker_info().dataset.transform = lambda image: 2
+
+    loader = cachecomp.DataLoader(photo_cache.with_transform(lambda image: 1), 40, num_workers=1, worker_init_fn=init)
+    assert next(iter(loader))[0].unique().tolist() == [2]
+
+
+def test_a_look_under_inference_mode_leaves_later_batches_trainable(numbers):
+    batches = iter(cachecomp.DataLoader(numbers[1], 4))
+    with torch.inference_mode():
+        next(batches)
+    assert not next(batches)[1].is_inference()

@@ -10,6 +10,7 @@ from torchvision import transforms as T
 from torchvision.transforms import v2
 
 import cachecomp
+from cachecomp.steps import rng
 from tests.support import EVAL, TRAIN, assert_same
 
 
@@ -136,3 +137,29 @@ def test_workers_can_be_spawned(photo_cache):
     cache = photo_cache.with_transform(T.Compose([TRAIN, T.RandomPerspective()]))
     spawned = images(seeded(data.Subset(cache, range(9)), num_workers=1, multiprocessing_context="spawn"))
     assert_same(spawned, images(seeded(data.Subset(cache, range(9)), num_workers=0)))
+
+
+class HoldsGenerators:
+    def __init__(self):
+        self.held = np.random.default_rng(), np.random.RandomState(), random.Random(), torch.Generator()
+
+    def __call__(self, image):
+        *plain, torchs = self.held
+        return torch.tensor([*(each.random() for each in plain), torch.rand((), generator=torchs, dtype=torch.double)])
+
+
+def test_generators_that_a_step_holds_repeat_in_no_worker_or_epoch(photo_cache):
+    cache = photo_cache.with_transform(HoldsGenerators())
+    loader = seeded(cache, num_workers=2)
+    drawn = torch.cat([images(loader), images(loader)])
+    assert len(drawn.unique()) == drawn.numel()
+    assert_same(images(seeded(cache, num_workers=0)), drawn[:40])
+
+
+@pytest.mark.parametrize("normals", [0, 1, 2])
+def test_numpys_state_is_kept_with_its_spare_normal(normals):
+    np.random.seed(3), np.random.randn(normals)
+    expected = np.random.get_state()
+    with rng.kept():
+        rng.seed_globals(1), np.random.randn()
+    assert_same(np.random.get_state(), expected)

@@ -137,3 +137,23 @@ def test_a_state_of_another_loader_is_refused(numbers):
         cachecomp.DataLoader(numbers[1], 5).load_state_dict(state)
     with pytest.raises(ValueError, match="another sampler or generator"):
         cachecomp.DataLoader(numbers[1], 10, generator=torch.Generator()).load_state_dict(state)
+
+
+@pytest.mark.parametrize("workers", [0, None])
+@pytest.mark.parametrize("seeded", [False, True])
+def test_other_draws_and_iterators_do_not_spoil_the_state(numbers, workers, seeded):
+    def make():
+        return cachecomp.DataLoader(
+            numbers[1], 5, True, num_workers=workers, generator=torch.Generator() if seeded else None
+        )
+
+    batches = iter(loader := make())
+    torch.rand(3, generator=loader.generator)
+    next(batches), next(iter(loader)), next(batches)
+    (resumed := make()).load_state_dict(loader.state_dict())
+    expected = [*batches, *loader]
+    assert_same([*resumed, *resumed], expected)
+
+
+def test_persistent_workers_over_a_dataset_that_is_no_cache(numbers):
+    check_resume(lambda: cachecomp.DataLoader(numbers[0], 30, shuffle=True, num_workers=1, persistent_workers=True))

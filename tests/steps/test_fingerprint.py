@@ -47,7 +47,7 @@ def digest(monkeypatch, edit=("", "")):
     for name, source in (("own_helpers", HELPERS), ("own_pipeline", SOURCE)):
         monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
         exec(source.replace(*edit), vars(module))
-    return fingerprint(module.step).digest
+    return fingerprint(module.step)
 
 
 @pytest.mark.parametrize(
@@ -71,9 +71,7 @@ def test_what_it_does_not_reach_is_not(monkeypatch, edit):
 
 def test_another_process_gets_the_same_digest(tmp_path):
     (tmp_path / "own_helpers.py").write_text(HELPERS)
-    (tmp_path / "main.py").write_text(
-        f"{SOURCE}\nfrom cachecomp.steps.fingerprint import *\nprint(fingerprint(step).digest)"
-    )
+    (tmp_path / "main.py").write_text(f"{SOURCE}\nfrom cachecomp.steps.fingerprint import *\nprint(fingerprint(step))")
     runs = [
         subprocess.Popen(
             [sys.executable, tmp_path / "main.py"], stdout=subprocess.PIPE, env=os.environ | {"PYTHONHASHSEED": seed}
@@ -92,7 +90,7 @@ def test_a_module_that_a_step_imports_as_it_runs_is_noticed(tmp_path, monkeypatc
 
     monkeypatch.syspath_prepend(tmp_path)
     digests = [
-        (tmp_path / "late_helpers.py").write_text(text) and fingerprint(step).digest
+        (tmp_path / "late_helpers.py").write_text(text) and fingerprint(step)
         for text in (HELPERS, HELPERS, "inner = abs")
     ]
     assert digests[0] == digests[1] != digests[2]
@@ -100,4 +98,4 @@ def test_a_module_that_a_step_imports_as_it_runs_is_noticed(tmp_path, monkeypatc
 
 def test_what_cannot_be_looked_into_is_never_vouched_for():
     hidden = (number for number in range(3))
-    assert fingerprint(lambda x: hidden).digest != fingerprint(lambda x: hidden).digest
+    assert fingerprint(lambda x: hidden) != fingerprint(lambda x: hidden)

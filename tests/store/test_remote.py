@@ -234,3 +234,9 @@ def test_a_recipe_builds_to_a_url_but_not_over_other_peoples_objects(s3, node, p
 def test_a_missing_back_end_is_named(node):
     with pytest.raises(cachecomp.CacheError, match="gcsfs"):
         cachecomp.open("gs://bucket/cache")
+
+
+def test_a_compressed_generation_outlives_its_readers(node, tmp_path):
+    old = cachecomp.build([1] * 9, tmp_path / "cache", **ZSTD)
+    cachecomp.build([2] * 9, tmp_path / "cache", **ZSTD)
+    assert list(pickle.loads(pickle.dumps(old))) == [1] * 9

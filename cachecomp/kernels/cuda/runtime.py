@@ -42,7 +42,7 @@ class Cuda:
         """The card's free bytes, and all that this process may have."""
         free, total = torch.cuda.mem_get_info(self.index)
         with contextlib.suppress(RuntimeError):  # An allocator that was plugged in may not tell.
-            total = int(total * torch.cuda.get_per_process_memory_fraction(self.index))
+            total = int(total * min(1.0, torch.cuda.get_per_process_memory_fraction(self.index)))
         return free, total
 
     def register(self, address: int, size: int) -> int:
