@@ -18,6 +18,7 @@ from cachecomp.sources.dataset import from_dataset
 from cachecomp.sources.source import Source
 from cachecomp.sources.splitting import CannotSplit
 from cachecomp.steps import rng
+from cachecomp.steps.watch import IsRandom
 from cachecomp.store.location import Location, location
 from cachecomp.store.manifest import Compression, Format
 from cachecomp.store.output import is_cache, refuse_foreign
@@ -125,6 +126,10 @@ def _build(source: Source, unsplit: Callable[[], Source], root: Location, option
     except CannotSplit as error:  # The samples that were checked beforehand did not show it.
         say(f"  {error}, so its transform is stored with the rest")
         return build_source(unsplit(), root, options, say)
+    except IsRandom as error:
+        if source.unsplit_because:
+            raise CacheError(f"{error} Its transform could not be taken out: {source.unsplit_because}.") from None
+        raise
 
 
 def _to_stderr(text: str) -> None:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from cachecomp.compiler.task import KEY
 from cachecomp.errors import CacheError
 from cachecomp.machine import cores
-from cachecomp.sources.files import content_key
+from cachecomp.sources.files import Decoder, OwnLoader
 from cachecomp.sources.source import RowSet
 
 Keys = NDArray[np.bytes_]  # 16 bytes each; zeros where not known.
@@ -40,7 +40,8 @@ def find(wanted: Keys, among: Keys) -> NDArray[np.int64]:
 
 class Inventory:
     def __init__(self, rowset: RowSet, memo: Path) -> None:
-        self._paths, self._path = rowset.items, memo
+        assert isinstance(rowset.load, Decoder | OwnLoader)
+        self._paths, self._path, self._key = rowset.items, memo, rowset.load.key
         self.signatures, self._sizes = _stat(rowset)
         self.keys: Keys = np.zeros(len(self._paths), KEY)
         self._memo: NDArray[Any] = np.zeros(0, _MEMO)
@@ -54,7 +55,11 @@ class Inventory:
 
     def identify(self, stocked: Keys) -> None:
         """Hash the files that may be rows in stock, moved or touched. The others are hashed as they are decoded."""
-        orphans = stocked[find(stocked, self.keys) < 0]
+        if not len(stocked) or (self.keys != b"").all():
+            return
+        kinds, counts = np.unique(stocked, return_counts=True)
+        matched = find(self.keys, kinds)
+        orphans = kinds[np.bincount(matched[matched >= 0], minlength=len(kinds)) < counts]
         known = find(orphans, self._memo["key"])
         same_size = np.isin(self._sizes, self._memo["size"][known[known >= 0]]) | (known < 0).any()
         rows = np.flatnonzero((self.keys == b"") & same_size)
@@ -62,7 +67,7 @@ class Inventory:
         def hash_all(rows: NDArray[np.int64]) -> None:
             for row in rows.tolist():
                 try:
-                    self.keys[row] = content_key(self._paths[row])
+                    self.keys[row] = self._key(self._paths[row])
                 except OSError as error:
                     raise CacheError(f"Cannot read {self._paths[row]}: {error.strerror}.") from error
 

@@ -53,6 +53,8 @@ class Options:
             raise CacheError(
                 f"The only compression is zstd, with format zarr; not {self.compression} with {self.format}."
             )
+        if not isinstance(self.version, str | int | float | None):
+            raise CacheError(f"version must be text or a number, not {self.version!r}.")
         for name, least in (("max_short_side", 1), ("workers", 0)):
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= least):
                 raise CacheError(f"{name} must be a whole number from {least}, not {value!r}.")
@@ -65,30 +67,41 @@ def working_output(where: Location, options: Options) -> Output:
 
 def cut_pipelines(source: Source, options: Options) -> list[Pipeline]:
     """The source's pipelines, with the steps that the build adds to them, each cut."""
-    pipelines = list(source.pipelines)
-    added = options.transform if isinstance(options.transform, Mapping) else {}
-    for key in added:
-        if isinstance(source.sample, Group) and member_node(source.sample, key) is None:
-            raise CacheError(f"The samples have no member {key!r}. {suggest(key, source.sample.member_keys)}")
-        last = next((each for each in reversed(pipelines) if each.overlaps(Pipeline((key,)))), None)
-        if last is None or last.members != (key,) or last.keywords:
-            pipelines.append(Pipeline((key,)))
-    if options.transform is not None and not added:
-        added = {each.members[0] if each.members else None: options.transform for each in pipelines if each.primary}
-        pipelines += [
-            Pipeline(each.members[:1]) for each in pipelines if each.primary and (each.keywords or each.members[1:])
-        ]
+    if options.max_short_side and not source.can_shrink:
+        raise CacheError(
+            "max_short_side would shrink the image but not the masks, boxes or other images beside it. "
+            "Begin the dataset's pipeline with a v2.Resize of them all instead."
+        )
     result: list[Pipeline] = []
-    for place, pipeline in enumerate(pipelines):
-        key = pipeline.members[0] if pipeline.members else None
-        is_last = all(each.members != pipeline.members for each in pipelines[place + 1 :])
-        extra = flatten(added.get(key)) if is_last and len(pipeline.members) < 2 and not pipeline.keywords else []
-        steps, earlier = [*pipeline.live, *extra], [each for each in result if each.overlaps(pipeline)]
+    for pipeline in _with_added_steps(source, options.transform):
+        earlier = [each for each in result if each.overlaps(pipeline)]
         given = source.given if pipeline.primary and not earlier else "unknown"
-        cached, live = ([], steps) if any(each.live for each in earlier) else cut(steps, given)
+        cached, live = ([], list(pipeline.live)) if any(each.live for each in earlier) else cut(pipeline.live, given)
         limit = options.max_short_side if pipeline.primary else None
         result.append(dataclasses.replace(pipeline, cached=tuple(cached), live=tuple(live), max_short_side=limit))
     return result
+
+
+def _with_added_steps(source: Source, transform: Any) -> list[Pipeline]:
+    pipelines = list(source.pipelines)
+    keys = source.sample.member_keys if isinstance(source.sample, Group) else source.keys
+    added = []
+    for key, each in transform.items() if isinstance(transform, Mapping) else ():
+        if type(key) not in (int, str) or key not in keys:
+            raise CacheError(f"The samples have no member {key!r}. {suggest(key, keys)}")
+        added.append(Pipeline((key,), live=tuple(flatten(each))))
+    for own in [each for each in pipelines if each.primary and not isinstance(transform, Mapping)]:
+        beside = () if not own.members or own.keywords else source.companions or own.members[1:]
+        added.append(Pipeline(own.members[:1], live=tuple(flatten(transform)), companions=beside))
+    for new in [each.over(each.live) for each in added if each.live]:
+        place = max((n for n, each in enumerate(pipelines) if each.overlaps(new)), default=None)
+        last = None if place is None else pipelines[place].over(new.live if new.companions else ())
+        joins = last and (last.members, last.keywords) == (new.members, ())
+        if place is not None and last and joins and (len(new.members) < 2 or last.companions):
+            pipelines[place] = dataclasses.replace(last, live=last.live + new.live)
+        else:
+            pipelines.append(new)
+    return pipelines
 
 
 def _cached_steps(pipelines: Sequence[Pipeline]) -> str:

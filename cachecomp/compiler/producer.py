@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cachecomp.compiler.fused import Fused
 from cachecomp.errors import BadSample, CacheError
-from cachecomp.sources.files import Decoder, content_key, in_bursts
+from cachecomp.sources.files import Decoder, OwnLoader, in_bursts
 from cachecomp.sources.source import Load, Loaded, index_key
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
@@ -58,7 +58,8 @@ class Producer:
     @functools.cached_property
     def _calls(self) -> list[tuple[Pipeline, list[Callable[..., Any]]]]:
         calls = [
-            [functools.partial(_shrink, each.max_short_side)] * bool(each.max_short_side) + [*map(restore, each.cached)]
+            [functools.partial(_shrink, each.max_short_side or 0)] * bool(each.max_short_side)
+            + [*map(restore, each.cached)]
             for each in self.pipelines
         ]
         return [(pipeline, each) for pipeline, each in zip(self.pipelines, calls, strict=True) if each]
@@ -92,7 +93,12 @@ class Producer:
             value, key, rotated = load(item, content) if content else load(item)
         except BadSample as error:
             if self.skip:
-                return Row(content_key(item) if isinstance(item, str) else index_key(item), False, [], str(error))
+                return Row(
+                    self.load.key(item) if isinstance(self.load, Decoder | OwnLoader) else index_key(item),
+                    False,
+                    [],
+                    str(error),
+                )
             remedy = "Mend or remove it, or set on_error to skip."
             raise CacheError(f"Cannot load {name_of(item)}: {str(error).rstrip('.')}. {remedy}") from error.__cause__
         except CacheError as error:
@@ -146,16 +152,12 @@ class Producer:
             )
 
 
-def _shrink(limit: int | None, *values: Any) -> Any:
-    from torchvision.transforms import v2
+def _shrink(limit: int, image: Any) -> Any:
+    from torchvision.transforms.v2 import functional
 
-    images = [v2.functional.to_image(each) if isinstance(each, np.ndarray) else each for each in values]
-    if min(v2.query_size([images[0]])) > (limit or 0):
-        images = list(v2.Resize(limit)(images))
-        values = tuple(
-            np.asarray(new).transpose(1, 2, 0).reshape(*new.shape[1:], *old.shape[2:])
-            if isinstance(old, np.ndarray)
-            else new
-            for old, new in zip(values, images, strict=True)
-        )
-    return values[0] if len(values) == 1 else values
+    is_array = isinstance(image, np.ndarray)
+    pixels = functional.to_image(image) if is_array else image
+    if min(functional.get_size(pixels)) <= limit:
+        return image
+    shrunk = functional.resize(pixels, [limit])
+    return shrunk.numpy().transpose(1, 2, 0).reshape(*shrunk.shape[1:], *image.shape[2:]) if is_array else shrunk

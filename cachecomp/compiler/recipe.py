@@ -158,6 +158,8 @@ class Recipe:
 
     def _folder(self, name: str, split: Split) -> Source:
         root = self._path(split.imagefolder or split.images or "")
+        if split.imagefolder and isinstance(self.output, Path) and self.output.is_relative_to(root):
+            raise CacheError(f"The output lies within {root}, where it would count as a class. Put it elsewhere")
         classes = imagefolder.classes_in(root) if split.imagefolder else None
         reference = root
         if classes and not split.omit:

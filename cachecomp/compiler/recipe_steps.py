@@ -58,6 +58,8 @@ def _step(document: Document, place: Place, entry: Any) -> Any:
         args = _checked(document, place, maker, args, None if isinstance(given, dict) else given)
         if ":" in name:
             step = maker(**args) if isinstance(maker, type) else functools.partial(maker, **args) if args else maker
+            if not callable(step):
+                raise TypeError("it cannot be called")
             return cached(step) if store else step
         if "transforms" in args:
             parts = pipeline(document, (*place, "transforms") if isinstance(given, dict) else place, args["transforms"])

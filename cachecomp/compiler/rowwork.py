@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from cachecomp.compiler import stock
 from cachecomp.compiler.inventory import Inventory, Keys, find
@@ -17,7 +16,7 @@ from cachecomp.compiler.producer import Producer, Row
 from cachecomp.compiler.task import KEY, Piece, Task, name_of
 from cachecomp.kernels.ops import Ints
 from cachecomp.machine import cores
-from cachecomp.sources.source import RowSet
+from cachecomp.sources.source import RowSet, digest
 from cachecomp.store.generation import Generation
 from cachecomp.store.integrity import checksum_holds
 from cachecomp.store.manifest import Format
@@ -60,7 +59,8 @@ class RowWork:
         self._sound: set[int] = set()
         self.inventory = None
         if rowset.are_files:
-            self.inventory = Inventory(rowset, work / f"files-{xxhash.xxh3_64_hexdigest(producer.name.encode())}")
+            memo = digest(producer.name, type(rowset.load).__name__)[:16]
+            self.inventory = Inventory(rowset, work / f"files-{memo}")
             seen = [(piece.seen_signatures, piece.seen_keys) for piece in self.staged.values()]
             self.inventory.learn(*(np.frombuffer(b"".join(each[side] for each in seen), KEY) for side in (0, 1)))
             self.keys: Keys = self.inventory.keys

@@ -65,6 +65,9 @@ class Decoder:
     exif: bool = False
     own_code: Sequence[Any] = ()
 
+    def key(self, path: str) -> bytes:
+        return content_key(path)
+
     def __call__(self, path: str, data: bytes | None = None) -> Loaded:
         data = data or read(path)
         pixels, rotated = decode(data, mode=self.mode, exif=self.exif)
@@ -73,16 +76,21 @@ class Decoder:
 
 @dataclass
 class OwnLoader:
-    loader: Callable[[str], Any]
+    loader: Callable[[Any], Any]
+    path_type: Callable[[str], Any] = str  # As the dataset lists them.
+
+    def key(self, path: str) -> bytes:
+        """A loader sees the name as well as the content. The folders further up may move."""
+        return xxhash.xxh3_128_digest(content_key(path) + os.fsencode("/".join(path.split(os.sep)[-2:])))
 
     @property
     def own_code(self) -> Sequence[Any]:
         return [self.loader]
 
     def __call__(self, path: str) -> Loaded:
-        key = content_key(path)
+        key = self.key(path)
         try:
-            value = self.loader(path)
+            value = self.loader(self.path_type(path))
             if isinstance(value, Image.Image):
                 value.load()  # `Image.open` reads lazily, and would fail only in the first step.
             if value is None:

@@ -117,7 +117,7 @@ def _samples(dataset: Any) -> tuple[list[Any], list[Any]]:
     """The (path, label) pairs and the folders under a dataset. No folders if anything else is under it."""
     reads = getattr(type(dataset), "__getitem__", None)
     if reads is folder.DatasetFolder.__getitem__ and type(dataset).__len__ is folder.DatasetFolder.__len__:
-        return dataset.samples, [dataset]
+        return list(dataset.samples), [dataset]
     if type(dataset) is data.Subset:
         samples, folders = _samples(dataset.dataset)
         return [samples[index] for index in dataset.indices] if folders else [], folders
@@ -137,11 +137,13 @@ def from_object(dataset: Any, facts: dict[str, Any]) -> Source | None:
     default = loader in (folder.default_loader, folder.pil_loader)
     if not all(isinstance(path, str | os.PathLike) for path, _ in samples):
         return None
-    paths = [os.fspath(path) for path, _ in samples]
+    paths = [str(os.fspath(path)) for path, _ in samples]
     if not default and not os.path.isfile(paths[0]):  # Names in an archive, say, which only the loader understands.
         return None
     listing = Listing(paths, [label for _, label in samples], [])
-    source = labelled(listing, Decoder() if default else OwnLoader(loader), facts)
+    source = labelled(
+        listing, Decoder() if default else OwnLoader(loader, Path if isinstance(samples[0][0], Path) else str), facts
+    )
     source.pipelines = [Pipeline((0,), live=tuple(flatten(transform)), primary=True)]
     if target_transform is not None:
         source.pipelines.append(Pipeline((1,), live=tuple(flatten(target_transform))))

@@ -12,7 +12,7 @@ from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
-from cachecomp.store.structure import Node
+from cachecomp.store.structure import Key, Node
 
 UNVOUCHED = "a dataset with its own code (pass version= to vouch for it)"
 Loaded = tuple[Any, bytes, bool]  # The value, a 16-byte key for what it was made of, and whether EXIF rotates it.
@@ -56,6 +56,11 @@ class Source:
     estimate: Callable[[], tuple[int | None, int]] = lambda: (None, 0)  # The columns' rows and bytes.
     facts: Callable[[], dict[str, Any]] = dict  # For the manifest: classes, class_to_idx, targets, fitted.
     notes: list[str] = field(default_factory=list)
+    # Of a dataset, whose `sample` is one row set or column:
+    keys: tuple[Key, ...] = ()  # Those of its samples' members.
+    companions: tuple[Key, ...] = ()  # The members that hold masks, boxes or key points.
+    can_shrink: bool = True  # Nothing else in a sample depends on the image's size.
+    unsplit_because: str | None = None
 
 
 def index_key(index: int) -> bytes:
@@ -83,6 +88,6 @@ def is_bad_content(error: Exception) -> bool:
     if isinstance(error, OSError):  # Pillow reports broken files as an OSError with no errno.
         return error.errno is None and bool(trace and trace.tb_frame.f_globals.get("__name__", "").startswith("PIL."))
     cause = error.__cause__ or error.__context__
-    return not isinstance(error, MemoryError | ImportError) and (
+    return not isinstance(error, MemoryError | ImportError | NameError) and (
         not isinstance(cause, Exception) or is_bad_content(cause)
     )

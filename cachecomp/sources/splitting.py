@@ -2,11 +2,15 @@
 
 import contextvars
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from cachecomp.errors import CacheError
+from cachecomp.sources.wrapping import wrapped
 from cachecomp.steps import rng
 from cachecomp.steps.fingerprint import fingerprint, held_generators
 from cachecomp.steps.pipeline import Pipeline
@@ -15,7 +19,7 @@ from cachecomp.steps.restore import restore
 from cachecomp.store.structure import Key, dissect
 
 _NAMES = ("transform", "transforms", "target_transform")
-_Call = tuple["_Stub", tuple[str, ...], list[Any]]
+_Call = tuple["_Stub", tuple[str, ...], list[Any], list[int]]
 _calls: contextvars.ContextVar[list[_Call]] = contextvars.ContextVar("calls")
 
 
@@ -37,15 +41,27 @@ class _Stub:
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         values = [*args, *named.values()]
-        if any(stub == self for stub, _, _ in _calls.get()):  # A second view must be told from the first.
+        if any(stub == self for stub, *_ in _calls.get()):  # A second view must be told from the first.
             values = [copy.copy(value) for value in values]
-        _calls.get().append((self, tuple(named), values))
+        values = list(map(_read_only, values))
+        _calls.get().append((self, tuple(named), values, [_changes(value) for value in values]))
         if named:
             return dict(zip(named, values, strict=True))
         return values[0] if len(values) == 1 else tuple(values)
 
 
-def traced(read: Callable[[], Any]) -> tuple[Any, list[Use]]:
+def _read_only(value: Any) -> Any:
+    """So that a dataset which goes on to change its transform's result fails, rather than changing the input."""
+    if isinstance(value, np.ndarray):
+        (value := value.view()).flags.writeable = False
+    return value
+
+
+def _changes(value: Any) -> int:
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
+def traced(read: Callable[[], Any], expected: Sequence[Use]) -> tuple[Any, list[Use]]:
     """A sample of a stripped dataset, and the members that its transforms were meant for."""
     calls: list[_Call] = []
     token = _calls.set(calls)
@@ -57,8 +73,13 @@ def traced(read: Callable[[], Any]) -> tuple[Any, list[Use]]:
         sample.items() if isinstance(sample, Mapping) else enumerate(sample) if isinstance(sample, tuple | list) else ()
     )
     members, uses = list(held), []
-    for stub, keywords, values in calls:
+    for number, (stub, keywords, values, changes) in enumerate(calls):
+        # Small integers are shared, so a label may be the very object that an index is.
+        likely = expected[number].members if number < len(expected) else ()
+        members.sort(key=lambda member: member[0] not in likely)
         keys = [next((key for key, member in members if member is value), None) for value in values]
+        if changes != list(map(_changes, values)):
+            raise CannotSplit("the dataset changes what its transform gives")
         if len(values) == 1 and values[0] is sample:
             keys = []
         elif None in keys or len(set(keys)) < len(keys):
@@ -73,6 +94,7 @@ class Stripped:
     def __init__(self, dataset: Any) -> None:
         self.transforms: list[Any] = []
         self._digests: list[str] = []
+        self._entered: set[int] = set()
         self.dataset, _ = self._strip(dataset)
 
     def _strip(self, holder: Any) -> tuple[Any, set[int]]:
@@ -81,22 +103,25 @@ class Stripped:
         numbers: set[int] = set()
         for name, value in held.items():
             if type(value).__name__ == "StandardTransform":  # torchvision's pair of transform and target_transform.
-                changes[name], inner = self._strip(value)
-                numbers |= inner
+                changes[name], within = self._strip(value)
+                numbers |= within
             elif callable(value) and (name in _NAMES or type(value).__name__ == "Compose"):
                 changes[name] = self._stub(value)
                 numbers.add(changes[name].number)
-        if not numbers and "dataset" in held:
-            changes["dataset"], numbers = self._strip(held["dataset"])
-        elif not numbers and isinstance(held.get("datasets"), list) and held["datasets"]:
-            parts = [self._strip(part) for part in held["datasets"]]
-            changes["datasets"], numbers = [part for part, _ in parts], parts[0][1]
-            if any(each != numbers for _, each in parts):
-                raise CannotSplit("the concatenated datasets have different transforms")
+        self._entered.add(id(holder))
+        for name, inner in {} if numbers else wrapped(holder).items():
+            parts = [(part, set()) if id(part) in self._entered else self._strip(part) for part in inner]
+            if any(each != parts[0][1] for _, each in parts):
+                raise CannotSplit("the concatenated datasets have different transforms: build a cache of each")
+            changes[name] = [part for part, _ in parts] if inner is held[name] else parts[0][0]
+            numbers |= parts[0][1]
+        self._entered.remove(id(holder))
         if not numbers:
             return holder, numbers
         stripped = object.__new__(type(holder))
-        vars(stripped).update(held | changes)
+        # A dataset that memoises its samples must not get untransformed ones from the copy.
+        vars(stripped).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in held.items()})
+        vars(stripped).update(changes)
         return stripped, numbers
 
     def _stub(self, transform: Any) -> _Stub:
@@ -112,7 +137,9 @@ class Stripped:
         steps = [tuple(flatten(self.transforms[use.transform])) for use in uses]
         return [Pipeline(use.members, (), each, keywords=use.keywords) for use, each in zip(uses, steps, strict=True)]
 
-    def check(self, original: Callable[[], Any], stripped: Callable[[], Any], seed: int) -> tuple[Any, list[Use]]:
+    def check(
+        self, original: Any, read: Callable[[Any], Any], seed: int, likely: Sequence[Use]
+    ) -> tuple[Any, list[Use]]:
         """The untransformed sample and its uses, provided that under one seed the parts give the original's sample.
 
         An error of the original's own is raised as it is.
@@ -120,15 +147,15 @@ class Stripped:
         generators = held_generators(self.transforms)
         with rng.kept(generators):
             rng.seed_globals(seed)
-            expected = original()
+            expected = read(original)
         with rng.kept(generators):
             rng.seed_globals(seed)
             try:
-                bare, uses = traced(stripped)
+                bare, uses = traced(lambda: read(self.dataset), likely)
                 sample = copy.deepcopy(bare)
                 for pipeline in self.pipelines(uses):
                     sample = pipeline.apply([restore(step) for step in pipeline.live], sample)
-                same = _content(sample) == _content(expected)
+                same = content(sample) == content(expected)
             except Exception as error:
                 raise CannotSplit(f"the dataset fails without its transform: {error!r}") from error
         if not same:
@@ -136,6 +163,6 @@ class Stripped:
         return bare, uses
 
 
-def _content(sample: Any) -> Any:
+def content(sample: Any) -> Any:
     layout, arrays = dissect(sample, "")
     return layout, [(array.shape, array.tobytes()) for array in arrays]

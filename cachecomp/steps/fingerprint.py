@@ -83,7 +83,7 @@ class _Walk:
         elif isinstance(value, types.FunctionType):
             yield from self._function(value)
         elif isinstance(value, types.ModuleType):
-            yield release_of(value.__name__) or Path(getattr(value, "__file__", None) or "").name
+            yield release_of(value.__name__) or {k: v for k, v in vars(value).items() if not k.startswith("__")}
         elif isinstance(value, type):
             yield from (value.__qualname__, release_of(value.__module__))
             if not release_of(value.__module__):
@@ -96,6 +96,8 @@ class _Walk:
             yield value.func
         elif "__wrapped__" in dir(value):
             yield value.__wrapped__
+            if isinstance(value, functools.partial) or not release_of(type(value).__module__):
+                yield from self._object(value)
         elif isinstance(value, io.IOBase) and not value.closed and not value.readable():
             return  # A log that is written to decides nothing.
         elif not isinstance(value, _INERT):
@@ -103,7 +105,7 @@ class _Walk:
 
     def _function(self, function: types.FunctionType) -> Iterator[Any]:
         cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-        yield from (function.__defaults__, function.__kwdefaults__, cells)
+        yield from (function.__defaults__, function.__kwdefaults__, _without_own_modules(cells))
         # A wrapper takes the name and module of what it wraps; its globals tell where it was written.
         if release := release_of(function.__globals__.get("__name__")):
             yield from (function.__qualname__, release)
@@ -115,7 +117,7 @@ class _Walk:
         reached = [function.__globals__[name] for name in loaded if name in function.__globals__]
         for value in cells + reached:
             yield from self._members(value, names, set())
-        yield reached
+        yield _without_own_modules(reached)
         for module in sorted({each.argval for each in instructions if each.opname == "IMPORT_NAME"}):
             yield from _imported_sources(module, function.__globals__.get("__package__"))
 
@@ -124,7 +126,7 @@ class _Walk:
         if isinstance(module, types.ModuleType) and not release_of(module.__name__) and module.__name__ not in visited:
             visited.add(module.__name__)
             for member in [vars(module)[name] for name in names if name in vars(module)]:
-                yield [member]
+                yield _without_own_modules([member])
                 yield from self._members(member, names, visited)
 
     def _object(self, value: Any) -> Iterator[Any]:
@@ -136,6 +138,11 @@ class _Walk:
             return
         yield type(value)
         yield state if isinstance(state, str) else [list(p) if isinstance(p, Iterator) else p for p in state]
+
+
+def _without_own_modules(values: list[Any]) -> list[Any]:
+    """Of those, only the members that a function names count."""
+    return [each for each in values if not isinstance(each, types.ModuleType) or release_of(each.__name__)]
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

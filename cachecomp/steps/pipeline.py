@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from cachecomp.errors import CacheError
 from cachecomp.steps.cut import cut
 from cachecomp.steps.step import Step
@@ -20,6 +22,14 @@ class Pipeline:
     primary: bool = False  # Whether a plain `transform` stands for this pipeline.
     keywords: tuple[str, ...] = ()  # If set, steps take the members by these names and return a dict.
     max_short_side: int | None = None
+    companions: tuple[Key, ...] = ()  # Masks and boxes, which join the image for v2 steps and for those alone.
+
+    def over(self, steps: Sequence[Step]) -> "Pipeline":
+        """With the members that these steps need."""
+        if not self.companions or self.cached:
+            return self
+        joint = any(step.api == "v2" or _is_v2(step.call) for step in steps)
+        return dataclasses.replace(self, members=(self.members[0], *(self.companions if joint else ())))
 
     def overlaps(self, other: "Pipeline") -> bool:
         return not self.members or not other.members or not set(self.members).isdisjoint(other.members)
@@ -45,8 +55,10 @@ class Pipeline:
             if self.keywords:
                 result = call(**dict(zip(self.keywords, values, strict=True)))
                 values = [result[name] for name in self.keywords]
+            elif len(values) == 1 or (self.companions and not _is_v2(call)):
+                values[0] = call(values[0])
             else:
-                values = [call(values[0])] if len(values) == 1 else list(call(*values))
+                values = list(call(*values))
         return values
 
     def continued(self, steps: list[Step], on_pil: bool) -> "Pipeline":
@@ -56,7 +68,7 @@ class Pipeline:
         for order in (steps, moved + rest):
             pairs = list(zip(self.cached, order, strict=False))
             if len(pairs) == len(self.cached) and all(_same(stored, step, on_pil) for stored, step in pairs):
-                return dataclasses.replace(self, live=tuple(order[len(pairs) :]))
+                return dataclasses.replace(self.over(steps), live=tuple(order[len(pairs) :]))
         stored, given = (
             ", ".join(map(_spelled, each)) or "nothing" for each in (self.cached, steps[: len(self.cached)])
         )
@@ -88,7 +100,12 @@ class Pipeline:
             cached, live = tuple(map(_step, record.cached)), tuple(map(_step, record.live))
         except (KeyError, TypeError) as error:
             raise CacheError(f"The manifest holds a malformed step ({error!r}). Build the cache again.") from None
-        return Pipeline(record.members, cached, live, record.primary, record.keywords, record.max_short_side)
+        steps: dict[str, Any] = {"cached": cached, "live": live}
+        return Pipeline(**msgspec.structs.asdict(record) | steps)
+
+
+def _is_v2(call: Any) -> bool:
+    return any(kind.__module__.startswith("torchvision.transforms.v2") for kind in type(call).__mro__)
 
 
 def _plain(steps: Sequence[Step]) -> list[dict[str, Any]]:

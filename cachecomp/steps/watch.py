@@ -28,8 +28,12 @@ class Watch:
         return before != self._states
 
 
+class IsRandom(CacheError):
+    pass
+
+
 def drew(where: str) -> CacheError:
-    return CacheError(f"The code to be cached draws random numbers on {where}. {_WAY_OUT}")
+    return IsRandom(f"The code to be cached draws random numbers on {where}. {_WAY_OUT}")
 
 
 def differs(where: str) -> CacheError:

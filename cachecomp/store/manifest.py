@@ -56,6 +56,7 @@ class PipelineRecord(Record, frozen=True, kw_only=True):
     primary: bool = False
     keywords: tuple[str, ...] = ()
     max_short_side: int | None = None
+    companions: tuple[Key, ...] = ()
 
 
 class Skipped(Record, frozen=True, kw_only=True):

@@ -13,7 +13,7 @@ from pathlib import Path
 from cachecomp.errors import CacheError
 from cachecomp.store.generation import GENERATIONS, Generation, read_manifest, try_lock
 from cachecomp.store.integrity import WORK
-from cachecomp.store.manifest import MANIFEST, Manifest, NewerFormat
+from cachecomp.store.manifest import MANIFEST, Manifest, NewerFormat, parse
 from cachecomp.store.zarr import metadata_paths
 
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -103,6 +103,7 @@ class Output:
     def publish(self, folder: Path, manifest: Manifest) -> None:
         """Make a staged folder the current generation. The last rename is the only step that readers see."""
         pointer = self.scratch()
+        parse(manifest.to_json(), "The new manifest")  # What could not be opened must not replace what can.
         for path in (folder / MANIFEST, pointer):
             path.write_bytes(manifest.to_json())
         for early in self._flushes:  # Linux reports a failed write only once.

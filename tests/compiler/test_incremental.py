@@ -1,6 +1,7 @@
 import os
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import cachecomp
-from cachecomp.compiler import inventory
+from cachecomp.sources import files
 from tests.support import EVAL, assert_serves, cli, flip_a_bit, make_folder, manifest_of, save_image, shards_of
 
 
@@ -33,7 +34,7 @@ def test_an_unchanged_build_reads_no_file_and_publishes_nothing(rebuild, decoded
     time.sleep(0.05)
     before = manifest_of(rebuild().path)
     decoded(), capsys.readouterr()
-    monkeypatch.setattr(inventory, "content_key", None)
+    monkeypatch.setattr(files, "content_key", None)
     assert manifest_of(rebuild().path) == before
     assert decoded() == []
     assert "up to date" in capsys.readouterr().err
@@ -159,3 +160,23 @@ def test_rot_is_never_copied_under_a_new_checksum(rebuild, root):
     flip_a_bit(shards_of(rebuild().path)[2])
     (root / "cat/00000.jpg").unlink()
     assert len(rebuild()) == 59
+
+
+def test_touching_one_of_two_equal_files_decodes_nothing(rebuild, root, decoded):
+    shutil.copy(root / "cat/00000.jpg", root / "cat/twin.jpg")
+    time.sleep(0.05)
+    rebuild(), decoded()
+    (root / "cat/twin.jpg").touch()
+    rebuild()
+    assert decoded() == []
+
+
+def test_a_loader_that_reads_the_name_sees_a_rename(root, tmp_path):
+    def build():
+        dataset = ImageFolder(root, loader=lambda path: path.stem)
+        dataset.samples = [(Path(path), label) for path, label in dataset.samples]
+        return cachecomp.build(dataset, tmp_path / "cache")[0][0]
+
+    assert build() == "00000"
+    (root / "cat/00000.jpg").rename(root / "cat/0.jpg")
+    assert build() == "0"

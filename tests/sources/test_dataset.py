@@ -314,3 +314,94 @@ def test_bad_samples_of_a_dataset_are_named_or_skipped(tmp_path):
     cache = cachecomp.build(dataset, tmp_path, on_error="skip")
     assert cache.source_indices.tolist() == [n for n in range(20) if n % 9]
     assert_serves(cache, data.Subset(dataset, cache.source_indices.tolist()))
+
+
+def pair(_, n):
+    mask = torch.from_numpy(pixels(n, 8, 8))
+    return tv_tensors.Image(mask.expand(3, -1, -1).clone()), {"mask": tv_tensors.Mask(mask)}, n
+
+
+@pytest.mark.parametrize("later", [False, True])
+def test_added_v2_steps_move_masks_with_the_image(tmp_path, later):
+    steps = T.Compose([v2.CenterCrop(6), v2.RandomHorizontalFlip(), lambda image: image[:1]])
+    cache = cachecomp.build(Made(pair), tmp_path, transform=None if later else steps)
+    images, targets, _ = cachecomp.open(cache.path, transform=steps)[[0] * 20]
+    assert torch.equal(images[:, 0], targets["mask"])
+    assert len(images.unique(dim=0)) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"max_short_side": 4}, "not the masks"), ({"transform": {(0, 1): abs}}, "no member")]
+)
+def test_what_would_spoil_pairs_is_refused(tmp_path, options, message):
+    with pytest.raises(cachecomp.CacheError, match=message):
+        cachecomp.build(Made(pair), tmp_path, **options)
+
+
+def memoising(self, n):
+    if n not in self.memo:
+        self.memo[n] = self.transform(photo(n))
+    return self.memo[n]
+
+
+def sometimes_changed(self, n):
+    image = self.transform(self.start(n))
+    if n == 7:
+        image[:2] = 1
+    return image
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Made(memoising, transform=EVAL, memo={}),
+        lambda: Made(sometimes_changed, transform=EVAL, start=photo),
+        lambda: Made(sometimes_changed, transform=torch.neg, start=lambda n: torch.ones(4)),
+        lambda: Made(sometimes_changed, transform=np.negative, start=lambda n: np.ones(4)),
+    ],
+)
+def test_what_a_few_samples_do_not_show_is_caught(tmp_path, make):
+    assert_serves(cachecomp.build(dataset := make(), tmp_path), make())
+    assert_same(samples(dataset), samples(make()))
+
+
+def test_a_transform_that_is_made_to_draw_alike_twice_is_not_split(tmp_path):
+    def make(self, n):
+        state = torch.get_rng_state()
+        image = self.transform(photo(n))
+        torch.set_rng_state(state)
+        return image, self.transform(photo(n + 1))
+
+    with pytest.raises(cachecomp.CacheError, match="could not be taken out"):
+        cachecomp.build(Made(make, 3, transform=T.RandomHorizontalFlip(0.3)), tmp_path)
+
+
+def test_a_label_that_is_the_same_object_as_the_index(tmp_path):
+    dataset = Made(
+        lambda self, n: (n, self.transform(photo(n)), self.target_transform(n % 3)),
+        transform=TRAIN,
+        target_transform=float,
+    )
+    assert [(n, label) for n, _, label in cachecomp.build(dataset, tmp_path)] == [(n, n % 3) for n in range(20)]
+
+
+def test_a_version_does_not_vouch_for_what_can_be_seen_underneath(photos, tmp_path):
+    for indices, size in (([0, 1], 8), ([2, 1], 8), ([2, 1], 9)):
+        inner = data.Subset(datasets.ImageFolder(photos, T.Resize((size, size))), indices)
+        dataset = Made(lambda self, n: self.transform(self.subset[n][0]), 2, subset=inner, transform=T.ToTensor())
+        assert_serves(cache := cachecomp.build(dataset, tmp_path, version=1), dataset)
+    assert cache.classes == ["cat", "dog", "eel"]
+
+
+class Lines(data.IterableDataset):
+    def __init__(self, noisy=False):
+        self.lines, self.transform = range(20) if noisy else iter(range(20)), None if noisy else float
+
+    def __iter__(self):
+        return map(self.transform or np.random.default_rng().normal, self.lines)
+
+
+def test_an_iterable_loses_no_sample_and_freezes_no_noise(tmp_path):
+    assert list(cachecomp.build(Lines(), tmp_path / "a")) == list(range(20))
+    with pytest.raises(cachecomp.CacheError, match="not deterministic"):
+        cachecomp.build(Lines(noisy=True), tmp_path / "b")

@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -99,3 +100,9 @@ def test_a_module_that_a_step_imports_as_it_runs_is_noticed(tmp_path, monkeypatc
 def test_what_cannot_be_looked_into_is_never_vouched_for():
     hidden = (number for number in range(3))
     assert fingerprint(lambda x: hidden) != fingerprint(lambda x: hidden)
+
+
+def test_a_module_that_is_held_and_the_arguments_of_a_wrapper_are_noticed():
+    config = types.ModuleType("own_config")
+    assert len({setattr(config, "SIZE", size) or fingerprint([config]) for size in (8, 9)}) == 2
+    assert len({fingerprint(functools.update_wrapper(functools.partial(round, ndigits=n), round)) for n in (8, 9)}) == 2
