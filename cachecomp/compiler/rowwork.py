@@ -25,7 +25,8 @@ from cachecomp.store.shards import SHARD_BYTES, power_of_two
 MOST_SHARDS = 4096
 LEAST_SHARDS = 32  # So that a small build still spreads over the cores.
 LEAST_SHARD_ROWS = 16
-_PROBED_ROWS, _PROBED_UNEQUAL_ROWS = 3, 24
+_PROBED_ROWS, _PROBED_FURTHER = 3, 24
+_MANY_ROWS, _QUICK_ROW = 2000, 2e-3
 
 
 class Probe(NamedTuple):
@@ -94,8 +95,9 @@ class RowWork:
         """Make a few of the rows that are not in stock, to learn their size and cost, and choose the shards' size."""
         missing = wanted[find(self.keys[wanted], self.stocked) < 0]
         self.probe = self._probe(missing, _PROBED_ROWS)
-        if not self.stock and len({row.arrays[0].shape for row in self.probe.rows}) > 1:
-            self.probe = self._probe(missing, _PROBED_UNEQUAL_ROWS)
+        is_quick = len(missing) > _MANY_ROWS and self.probe.seconds < _QUICK_ROW  # Then a closer look costs nothing.
+        if is_quick or (not self.stock and len({row.arrays[0].shape for row in self.probe.rows}) > 1):
+            self.probe = self._probe(missing, _PROBED_FURTHER)
         rows = min(power_of_two(SHARD_BYTES / self.row_bytes), power_of_two(len(wanted) / LEAST_SHARDS))
         self.shard_rows = max(rows, LEAST_SHARD_ROWS, 1 << math.ceil(math.log2(max(len(wanted) / MOST_SHARDS, 1))))
         if self.stock and 1 / 4 <= self.stock[-1].chunk_rows / self.shard_rows <= 4:
@@ -110,7 +112,8 @@ class RowWork:
             seconds.append(time.perf_counter() - started)
             started = time.perf_counter()
         good = [place for place, row in enumerate(made) if row.fault is None]
-        cost = statistics.median_low(seconds[1:] or seconds or [0.0])  # The first also pays for imports.
+        # The first also pays for imports, and any may meet a pause.
+        cost = statistics.median_low(seconds) if len(seconds) > _PROBED_ROWS else min(seconds, default=0.0)
         return Probe([made[place] for place in good], [items[place] for place in good], cost)
 
     @property

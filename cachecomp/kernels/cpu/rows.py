@@ -10,6 +10,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu.jit import helper, kernel, pointer
+from cachecomp.kernels.cpu.simd import instructions, prefetch
 from cachecomp.kernels.ops import Ints
 
 Addresses = NDArray[np.uint64]
@@ -21,6 +22,7 @@ if hasattr(os, "register_at_fork"):
 
 _madvise = numba.types.ExternalFunction("madvise", numba.int32(numba.uint64, numba.uint64, numba.int32))
 _WILL_NEED = getattr(mmap, "MADV_WILLNEED", 0)
+_ROWS_AHEAD, _PREFETCHED = 4, 1024
 _PAGE = mmap.PAGESIZE
 _MOST_ADVICE = 128 << 10  # Linux reads no more than the device's window for one call, and this is the usual least.
 
@@ -59,6 +61,11 @@ def follow(
     return -1
 
 
+@instructions
+def _prefetch(builder: Any, address: Any) -> None:
+    prefetch(builder, address)
+
+
 @helper
 def _copy(source: Any, target: Any, count: int, word: Any) -> None:
     rows, out = numba.carray(pointer(source), count, word), numba.carray(pointer(target), count, word)
@@ -69,18 +76,23 @@ def _copy(source: Any, target: Any, count: int, word: Any) -> None:
 @kernel
 def copy_equal(addresses: Addresses, size: int, target: int) -> None:
     count = len(addresses)
-    if size == 8 or size == 16:  # Labels and pairs: a loop for each row would cost more than the row.
-        words = numba.carray(pointer(target), (count, size // 8), np.uint64)
+    words = numba.carray(pointer(target), count * size // 8, np.uint64)
+    if size == 8:  # Labels and pairs: a loop for each row would cost more than the row.
+        for i in range(np.uint64(count)):
+            words[i] = numba.carray(pointer(addresses[i]), 1, np.uint64)[0]
+    elif size == 16:
         for i in range(count):
-            row = numba.carray(pointer(addresses[i]), size // 8, np.uint64)
-            words[i, 0] = row[0]
-            words[i, size // 8 - 1] = row[size // 8 - 1]
-    elif size % 4 == 0:
-        for i in range(count):
-            _copy(addresses[i], target + i * size, size // 4, np.uint32)
+            row = numba.carray(pointer(addresses[i]), 2, np.uint64)
+            words[np.uint64(2 * i)], words[np.uint64(2 * i + 1)] = row[0], row[1]
     else:
         for i in range(count):
-            _copy(addresses[i], target + i * size, size, np.uint8)
+            coming = np.int64(addresses[min(i + _ROWS_AHEAD, count - 1)])
+            for line in range(0, min(size, _PREFETCHED), 64):  # The CPU cannot guess where a shuffle goes next.
+                _prefetch(coming + line)
+            if size % 4 == 0:
+                _copy(addresses[i], target + i * size, size // 4, np.uint32)
+            else:
+                _copy(addresses[i], target + i * size, size, np.uint8)
 
 
 @kernel
