@@ -67,6 +67,7 @@ class Engine:
             raise AssertionError("prefetch_factor must be greater than 0")
         if loader.num_workers == 0:
             return itertools.chain.from_iterable(map(maker.make, tasks))
+        maker.may_run_ahead = True
         # Pixels that a kernel has finished would only be slowed by a trip between processes.
         finished = any(program.leaf.dtype != "uint8" for program in maker.reader.programs.values())
         light_steps = finished and not any(pipeline.primary for pipeline, _ in maker.reader.per_sample)

@@ -22,6 +22,7 @@ from cachecomp.steps.draws import Draws
 _RUN_BYTES = 8 << 20
 _RUN_ROWS = 65536
 _RUN_ROWS_IN_PYTHON = 256
+_AHEAD_IN_PYTHON = 16
 LIGHT_ROW = 256  # Handing rows of fewer bytes to a thread costs more than gathering them.
 
 
@@ -56,6 +57,7 @@ class Maker:
     def __post_init__(self) -> None:
         self.reader = self.selection.reader
         self.own_collate = self.collate_fn is not (default_collate if self.batched else default_convert)
+        self.may_run_ahead = False  # As torch's workers do.
         self.runs_user_code = self.own_collate or bool(self.reader.per_sample)
 
     @property
@@ -102,20 +104,26 @@ class Maker:
         if isinstance(columns, Failure):  # Find out which batches are at fault.
             tasks = list(task.each())
             return [columns] if len(tasks) == 1 else itertools.chain.from_iterable(map(self.make, tasks))
-        # One at a time: the user's code may use one buffer for all batches, or follow what the training loop sets.
-        return (self._batch(each, task.seed, columns, each.place - run.place) for each in run.each())
+        return self._in_python(task, columns)
 
     def make(self, task: Task) -> Iterable[Any]:
         return self.finish(task, self.gather(task))
 
-    def _batch(self, run: Run, seed: int, columns: Columns, start: int) -> Any:
-        columns = {name: column[start : start + run.sizes[0]] for name, column in columns.items()}
-        if not self.runs_user_code:
-            return self._collated(run, columns)
-        held = self.selection.generators(self.collate_fn)
-        with contextlib.nullcontext() if get_worker_info() else rng.kept(held):
-            rng.seed_globals(rng.mix(seed, run.number), held)
-            return self._collated(run, columns)
+    def _in_python(self, task: Task, columns: Columns) -> Iterator[Any]:
+        """Each batch only as it is taken: the user's code may reuse a buffer, or follow what the training loop sets."""
+        held = self.selection.generators(self.collate_fn) if self.runs_user_code else []
+        guarded, runs = self.runs_user_code and not get_worker_info(), task.run.each()
+        # Keeping the generators costs as much as a small sample, so steps that may run ahead do so by a few.
+        together = _AHEAD_IN_PYTHON // max(1, *task.run.sizes) if self.may_run_ahead and not self.own_collate else 1
+        while group := list(itertools.islice(runs, max(1, together))):
+            batches = []
+            with rng.kept(held) if guarded else contextlib.nullcontext():
+                for run in group:
+                    if self.runs_user_code:
+                        rng.seed_globals(rng.mix(task.seed, run.number), held)
+                    rows = slice(run.place - task.run.place, run.place - task.run.place + run.sizes[0])
+                    batches.append(self._collated(run, {name: column[rows] for name, column in columns.items()}))
+            yield from batches
 
     def _collated(self, run: Run, columns: Columns) -> Any:
         try:
