@@ -18,7 +18,7 @@ from cachecomp.loader.threads import prefetched
 if TYPE_CHECKING:
     from cachecomp.loader.dataloader import DataLoader
 
-_WORTH_A_PROCESS = 1e-3  # Seconds of Python for a batch; sending one between processes costs about half that.
+_WORTH_A_PROCESS = 2.5e-3  # Seconds of Python for a batch; sending one between processes costs about as much.
 
 
 class Engine:
