@@ -45,12 +45,15 @@ def is_one_shot(dataset: Any) -> bool:
 
 def identity_of(dataset: Any, version: str | int | None) -> dict[str, str]:
     known: list[Any] = []
-    for each in nested(dataset):
+    datasets = nested(dataset)
+    places = {id(each): place for place, each in enumerate(datasets)}
+    for each in datasets:
         held, inner = getattr(each, "__dict__", {}), wrapped(each)
         owner = next((kind for kind in type(each).__mro__ if "__getitem__" in vars(kind)), type(each))
         in_memory = owner.__module__.startswith("torchvision.datasets") and owner.__name__ in _IN_MEMORY
         # Each is listed once, so say where it is used.
-        known += [len(each) if hasattr(each, "__len__") else None, _places(inner, dataset)]
+        used = [places[id(part)] for parts in inner.values() for part in parts]
+        known += [len(each) if hasattr(each, "__len__") else None, used]
         if type(each) in (list, tuple, np.ndarray, torch.Tensor, data.TensorDataset):
             known.append(each)
         elif type(each).__module__ == "cachecomp.cache":
@@ -63,11 +66,6 @@ def identity_of(dataset: Any, version: str | int | None) -> dict[str, str]:
             steps = {key: value for key, value in held.items() if "transform" in key or _is_torchvisions(value)}
             known.append((type(each).__qualname__, steps))
     return {"the dataset": digest(fingerprint(known), version)}
-
-
-def _places(inner: dict[str, list[Any]], dataset: Any) -> list[int]:
-    order = [id(each) for each in nested(dataset)] if inner else []
-    return [order.index(id(each)) for held in inner.values() for each in held]
 
 
 def _is_torchvisions(value: Any) -> bool:
