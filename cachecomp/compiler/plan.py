@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,20 +12,19 @@ import numpy as np
 import PIL
 import xxhash
 
+from cachecomp.compiler.pipelines import cut_pipelines
 from cachecomp.compiler.producer import Producer
 from cachecomp.compiler.rowwork import RowWork, Schedule
 from cachecomp.errors import CacheError, suggest
 from cachecomp.kernels.ops import Ints
 from cachecomp.sources.files import pillow_settings
 from cachecomp.sources.source import RowSet, Source, digest, digest_of_paths
-from cachecomp.steps.cut import cut
 from cachecomp.steps.pipeline import Pipeline
-from cachecomp.steps.recognise import flatten
 from cachecomp.store import integrity
 from cachecomp.store.location import Location, copy_of
 from cachecomp.store.manifest import Compression, Format
 from cachecomp.store.output import Output
-from cachecomp.store.structure import Group, member_node
+from cachecomp.store.structure import member_node
 
 OnError = Literal["raise", "skip"]
 LIVE_STEPS = "the live steps"
@@ -65,45 +64,6 @@ def working_output(where: Location, options: Options) -> Output:
     return Output(where if isinstance(where, Path) and not options.compression else copy_of(where))
 
 
-def cut_pipelines(source: Source, options: Options) -> list[Pipeline]:
-    """The source's pipelines, with the steps that the build adds to them, each cut."""
-    if options.max_short_side and not source.can_shrink:
-        raise CacheError(
-            "max_short_side would shrink the image but not the masks, boxes or other images beside it. "
-            "Begin the dataset's pipeline with a v2.Resize of them all instead."
-        )
-    result: list[Pipeline] = []
-    for pipeline in _with_added_steps(source, options.transform):
-        earlier = [each for each in result if each.overlaps(pipeline)]
-        given = source.given if pipeline.primary and not earlier else "unknown"
-        cached, live = ([], list(pipeline.live)) if any(each.live for each in earlier) else cut(pipeline.live, given)
-        limit = options.max_short_side if pipeline.primary else None
-        result.append(dataclasses.replace(pipeline, cached=tuple(cached), live=tuple(live), max_short_side=limit))
-    return result
-
-
-def _with_added_steps(source: Source, transform: Any) -> list[Pipeline]:
-    pipelines = list(source.pipelines)
-    keys = source.sample.member_keys if isinstance(source.sample, Group) else source.keys
-    added = []
-    for key, each in transform.items() if isinstance(transform, Mapping) else ():
-        if type(key) not in (int, str) or key not in keys:
-            raise CacheError(f"The samples have no member {key!r}. {suggest(key, keys)}")
-        added.append(Pipeline((key,), live=tuple(flatten(each))))
-    for own in [each for each in pipelines if each.primary and not isinstance(transform, Mapping)]:
-        beside = () if not own.members or own.keywords else source.companions or own.members[1:]
-        added.append(Pipeline(own.members[:1], live=tuple(flatten(transform)), companions=beside))
-    for new in [each.over(each.live) for each in added if each.live]:
-        place = max((n for n, each in enumerate(pipelines) if each.overlaps(new)), default=None)
-        last = None if place is None else pipelines[place].over(new.live if new.companions else ())
-        joins = last and (last.members, last.keywords) == (new.members, ())
-        if place is not None and last and joins and (len(new.members) < 2 or last.companions):
-            pipelines[place] = dataclasses.replace(last, live=last.live + new.live)
-        else:
-            pipelines.append(new)
-    return pipelines
-
-
 def _cached_steps(pipelines: Sequence[Pipeline]) -> str:
     records = [each.record() for each in pipelines if each.cached or each.max_short_side]
     return digest([(each.members, each.keywords, each.cached, each.max_short_side) for each in records])
@@ -120,7 +80,7 @@ class Plan:
 
     def __init__(self, source: Source, where: Location, output: Output, options: Options) -> None:
         self.source, self.where, self.output, self.options = source, where, output, options
-        self.pipelines = cut_pipelines(source, options)
+        self.pipelines = cut_pipelines(source, options.transform, options.max_short_side)
         self.previous = previous = output.current()
         self.damaged = {s.path for s in integrity.damaged(previous, integrity.touched(previous))} if previous else set()
         self._skipping = digest(options.on_error, pillow_settings() if options.on_error == "skip" else None)
