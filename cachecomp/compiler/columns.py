@@ -93,11 +93,11 @@ def write_columns(plan: Plan, keep: NDArray[np.bool_] | None, advance: Callable[
         return {name: column.finish() for name, column in columns.items()}
 
 
-def write_extra(plan: Plan, blocks: Iterable[Block]) -> list[Part]:
-    writer = FieldWriter(plan.output.scratch(), plan.options.format, "uint8")
+def write_extra(plan: Plan, leaf: Leaf, blocks: Iterable[Block]) -> tuple[Leaf, list[Part]]:
+    writer = FieldWriter(plan.output.scratch(), plan.options.format, leaf.stored)
     try:
         for block in blocks:
             writer.add(block)
-        return writer.finish()
+        return leaf, writer.finish()
     finally:
         writer.abandon()

@@ -75,10 +75,15 @@ def _extras(plan: Plan, pieces: dict[str, list[Piece]]) -> dict[str, tuple[Leaf,
     extras = {}
     for name, each in pieces.items():
         keys = [[np.frombuffer(p.keys, np.uint8).reshape(-1, 16), np.frombuffer(p.rotated, np.uint8)] for p in each]
-        extras[keys_name(name)] = Leaf("array", "uint8"), write_extra(plan, (Block(np.column_stack(k)) for k in keys))
+        extras[keys_name(name)] = write_extra(plan, Leaf("array", "uint8"), (Block(np.column_stack(k)) for k in keys))
     if files := next((work.rowset.items for work in plan.work.values() if work.inventory), None):
         paths = Block.of_text([files[row] for row in plan.wanted.tolist()])
-        extras["paths"] = Leaf("text", "uint8"), write_extra(plan, [paths])
+        extras["paths"] = write_extra(plan, Leaf("text", "uint8"), [paths])
+    if plan.source.indices:
+        blocks = plan.source.indices()
+        if plan.work:  # Some rows may have been skipped.
+            blocks = [np.concatenate(list(blocks))[plan.wanted]]
+        extras["source_indices"] = write_extra(plan, Leaf("number", "int64"), map(Block, blocks))
     return extras
 
 

@@ -1,6 +1,6 @@
 """What the compiler needs to know of a dataset, wherever it comes from."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -8,6 +8,7 @@ import msgspec
 import xxhash
 
 from cachecomp.errors import CacheError
+from cachecomp.kernels.ops import Ints
 from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
@@ -56,6 +57,8 @@ class Source:
     estimate: Callable[[], tuple[int | None, int]] = lambda: (None, 0)  # The columns' rows and bytes.
     facts: Callable[[], dict[str, Any]] = dict  # For the manifest: classes, class_to_idx, targets, fitted.
     notes: list[str] = field(default_factory=list)
+    # Where a split takes only some rows of a file or folder: the number of each there, some rows at a time.
+    indices: Callable[[], Iterable[Ints]] | None = None
     # Of a dataset, whose `sample` is one row set or column:
     keys: tuple[Key, ...] = ()  # Those of its samples' members.
     companions: tuple[Key, ...] = ()  # The members that hold masks, boxes or key points.
