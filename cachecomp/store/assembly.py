@@ -23,18 +23,22 @@ class Assembly:
         self._names = {"zarr", "manifest"}
         folder.mkdir()
 
-    def add(self, name: str, leaf: Leaf, parts: Sequence[Part]) -> Field:
+    def add(self, name: str, leaf: Leaf, parts: Sequence[Part], own_length: bool = False) -> Field:
+        """Link one field's shards. With `own_length`, it is an extra field that need not have a row for each sample."""
         folder = self._folder_name(name)
         shape = tuple(
             sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(p.shape for p in parts), strict=True)
         )
-        index = None if all(shape) else self.add(f"{folder}_index", Leaf("array", "int64"), self._index(folder, parts))
+        index = None
+        if not all(shape):
+            index = self.add(f"{folder}_index", Leaf("array", "int64"), self._index(folder, parts), own_length)
         if self._format == "npy":
             paths = [f"{folder}/{number:05}.npy" for number in range(len(parts))]
         else:
             paths = [chunk_path(folder, number, None if index else len(shape)) for number in range(len(parts))]
         shards = [self._link(part, path) for part, path in zip(parts, paths, strict=True)]
-        return Field(leaf=leaf, shape=shape, shard_rows=parts[0].rows, shards=shards, index=index)
+        rows = sum(part.rows for part in parts) if own_length else None
+        return Field(leaf=leaf, shape=shape, shard_rows=parts[0].rows, shards=shards, index=index, rows=rows)
 
     def _index(self, folder: str, parts: Sequence[Part]) -> list[Part]:
         written = []

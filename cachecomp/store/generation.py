@@ -72,7 +72,7 @@ class Generation:
         return False
 
     def map(self, field: Field) -> MappedField:
-        return MappedField(self.folder, field, self.header, self.manifest.rows)
+        return MappedField(self.folder, field, self.header, self.manifest.rows_of(field))
 
     @functools.cached_property
     def fields(self) -> dict[str, MappedField]:

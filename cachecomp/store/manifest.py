@@ -11,7 +11,7 @@ from cachecomp.errors import CacheError
 from cachecomp.store.leaf import DTYPES, Leaf
 from cachecomp.store.structure import Key, Node, field_names
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 Format = Literal["npy", "zarr"]
 Compression = Literal["zstd"]
@@ -36,6 +36,7 @@ class Field(Record, frozen=True, kw_only=True):
     shard_rows: Positive
     shards: list[Shard]
     index: "Field | None" = None  # For unequal rows: each one's offset in its shard, in items, and its shape.
+    rows: Positive | None = None  # Of an extra field with a length of its own, and of its index.
 
     @property
     def itemsize(self) -> int:
@@ -104,6 +105,9 @@ class Manifest(Record, frozen=True, kw_only=True):
     def shards(self) -> list[Shard]:
         return [shard for array in self.arrays for shard in array.shards]
 
+    def rows_of(self, field: Field) -> int:
+        return field.rows or self.rows
+
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 
@@ -128,8 +132,10 @@ def parse(data: bytes, origin: Path | str) -> Manifest:
         manifest = msgspec.json.decode(data, type=Manifest)
         for name in [*field_names(manifest.sample), *filter(None, [manifest.targets])]:
             _require(name in manifest.fields, f"there is no field {name!r}")
+        for name, field in manifest.fields.items():
+            _require(field.rows is None, f"{name!r} is part of the sample, yet has a length of its own")
         for name, field in (*manifest.fields.items(), *manifest.extras.items()):
-            _check(name, field, manifest.rows)
+            _check(name, field, manifest.rows_of(field))
     except (msgspec.MsgspecError, ValueError) as error:
         raise CacheError(f"{origin} is not a valid manifest: {error}. Build the cache again.") from None
     return manifest
@@ -139,8 +145,9 @@ def _check(name: str, field: Field, rows: int) -> None:
     _require(field.leaf.dtype in DTYPES, f"{name!r} has the unknown dtype {field.leaf.dtype!r}")
     _require(len(field.shards) == -(-rows // field.shard_rows), f"the shards of {name!r} do not hold {rows} rows")
     if index := field.index:
-        form = (index.leaf.dtype, index.shape, index.shard_rows, index.index)
-        _require(form == ("int64", (1 + len(field.shape),), field.shard_rows, None), f"{name!r} has a wrong index")
+        form = (index.leaf.dtype, index.shape, index.shard_rows, index.rows, index.index)
+        expected = ("int64", (1 + len(field.shape),), field.shard_rows, field.rows, None)
+        _require(form == expected, f"{name!r} has a wrong index")
         return _check(name, index, rows)
     _require(all(field.shape), f"{name!r} has unequal rows but no index")
     for number, shard in enumerate(field.shards):

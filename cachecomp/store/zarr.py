@@ -39,4 +39,5 @@ def write_metadata(manifest: Manifest, shards: Path, target: Path) -> None:
             array(field, PurePosixPath(shard.path).parent, (shard.size // field.itemsize,), (chunk,))
         equal = field.index or field
         shape = tuple(each or 0 for each in equal.shape)
-        array(equal, PurePosixPath(equal.shards[0].path).parent, (manifest.rows, *shape), (equal.shard_rows, *shape))
+        rows = manifest.rows_of(equal)
+        array(equal, PurePosixPath(equal.shards[0].path).parent, (rows, *shape), (equal.shard_rows, *shape))

@@ -113,7 +113,7 @@ EDITS = {
     "no index": lambda m: m["fields"]["1"].pop("index"),
     "an absent field": lambda m: m["fields"].pop("0"),
     "a malformed step": lambda m: m["pipelines"][0]["live"].append({"name": "Resize"}),
-    "a newer format": lambda m: m.update(format_version=2, fields=None),
+    "a newer format": lambda m: m.update(format_version=3, fields=None),
 }
 
 
