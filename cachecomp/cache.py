@@ -161,7 +161,9 @@ class Cache(Dataset[Any]):
 
     @functools.cached_property
     def source_indices(self) -> NDArray[np.int64]:
-        """Each sample's index in the source. They differ from 0, 1, 2, ... where samples were skipped."""
+        """Each sample's index in the source. They differ from 0, 1, 2, ... where samples were left out."""
+        if "source_indices" in self._extras:
+            return np.array(self._extras["source_indices"].whole().data, np.int64)
         skipped = [each.index for each in self._manifest.skipped]
         return np.delete(np.arange(len(self) + len(skipped)), skipped)
 
