@@ -227,6 +227,16 @@ def test_nearest_warps_do_not_drift_across_a_large_image(kind):
     assert (ours == theirs).float().mean() > 0.9995
 
 
+@pytest.mark.parametrize(
+    "step",
+    [v1.ColorJitter(0.9), v1.ColorJitter(0, 0.9), v1.ColorJitter(0, 0, 0.9), v1.RandomAdjustSharpness(1.7, p=1)],
+    ids=["brightness", "contrast", "saturation", "sharpness"],
+)
+def test_blends_round_as_the_installed_pillow_does(step):
+    ours, theirs = both([step], pictures(8, 3, (40, 40)))
+    assert (torch.stack(ours) != torch.stack(theirs)).float().mean() < 0.01
+
+
 @pytest.mark.parametrize("kind", ["pil", "tensor"])
 def test_hue_agrees_all_over_the_colour_cube(kind):
     cube = np.random.default_rng(0).integers(0, 256, (3, 600, 600), np.uint8)
@@ -262,7 +272,7 @@ def test_a_sample_that_torchvision_refuses_raises_the_same_error(kind, make, api
             run(program_for([step], some, kind), some)
 
 
-def test_it_runs_without_torchvision_or_pillow_and_leaves_the_generators_alone():
+def test_it_runs_without_torchvision_and_leaves_the_generators_alone():
     script = """
 import pickle, random, sys, numpy as np, torch
 from cachecomp.batch.images import Draws, ImageProgram, Leaf, Rows
@@ -271,7 +281,7 @@ before, image = states(), np.zeros((3, 40, 40), np.uint8)
 program = ImageProgram(pickle.load(sys.stdin.buffer), Leaf("pil", "uint8"), 3, (40, 40))
 rows = Rows(np.array([image.ctypes.data], np.uint64), np.array([image.shape]))
 program.run(rows, Draws(0, np.arange(1)), lambda shape, dtype: torch.empty(shape, dtype=dtype))
-print(program.taken, states() == before, {"torchvision", "PIL"} & set(sys.modules))
+print(program.taken, states() == before, {"torchvision"} & set(sys.modules))
 """
     steps = pickle.dumps(flatten(v2.Compose(EVERYTHING)))
     done = subprocess.run([sys.executable, "-c", script], input=steps, stdout=subprocess.PIPE, check=True)

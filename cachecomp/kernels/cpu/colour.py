@@ -1,5 +1,6 @@
 """Colour operations, in place on planar uint8 images."""
 
+import functools
 from typing import Any
 
 import numba
@@ -18,7 +19,20 @@ f32, i32, u64 = np.float32, np.int32, np.uint64
 
 def recolour(images: Rows, stage: Colour) -> None:
     memory = spare("stage", int((images.shapes[:, 1] * images.shapes[:, 2]).max()))
-    _recolour(images.addresses, images.shapes, stage.ops, stage.amounts, int(stage.arithmetic), memory)
+    if stage.arithmetic == Arithmetic.PILLOW:
+        rounds = _pillow_rounds_blends()
+    else:
+        rounds = stage.arithmetic == Arithmetic.FLOAT
+    _recolour(images.addresses, images.shapes, stage.ops, stage.amounts, int(stage.arithmetic), rounds, memory)
+
+
+@functools.cache
+def _pillow_rounds_blends() -> bool:
+    """Whether the installed Pillow rounds a blend to the nearest level. Some releases truncate it."""
+    from PIL import Image
+
+    blended = Image.blend(Image.new("L", (1, 1), 100), Image.new("L", (1, 1), 101), 0.75)
+    return blended.getpixel((0, 0)) == 101
 
 
 def repeat_channel(images: Rows, stage: Channels) -> None:
@@ -37,9 +51,17 @@ def _repeat_channel(addresses: NDArray[np.uint64], shapes: Ints, count: int) -> 
 
 @kernel
 def _recolour(
-    addresses: NDArray[np.uint64], shapes: Ints, ops: Ints, amounts: Floats, arithmetic: int, memory: Bytes
+    addresses: NDArray[np.uint64],
+    shapes: Ints,
+    ops: Ints,
+    amounts: Floats,
+    arithmetic: int,
+    rounds: bool,
+    memory: Bytes,
 ) -> None:
-    bias = f32(0.5 if arithmetic == Arithmetic.FLOAT.value else 0.0)
+    """`rounds` says whether blends go to the nearest level."""
+    bias = f32(0.5 if rounds else 0.0)
+    stretch_bias = f32(0.5 if arithmetic == Arithmetic.FLOAT.value else 0.0)
     for i in range(len(addresses)):
         channels, width, pixels = shapes[i, 0], shapes[i, 2], shapes[i, 1] * shapes[i, 2]
         image = numba.carray(pointer(addresses[i]), (channels, pixels), np.uint8)
@@ -72,7 +94,7 @@ def _recolour(
                         _smooth(image[c], width, other)
                         _blend(image[c], other, f32(amount), bias)
                     elif op == Op.AUTOCONTRAST.value:
-                        autocontrast(image[c], bias)
+                        autocontrast(image[c], stretch_bias)
                     elif op == Op.EQUALIZE.value:
                         equalize(image[c])
 

@@ -58,7 +58,7 @@ def view_of(samples, **options):
 
 
 def reference(image, view, i):
-    (top, left, height, width), size, (y, x, rows, columns) = view.box[i], view.size[i], view.window[i]
+    (top, left, height, width), size, (y, x, rows, columns) = view.box[i].tolist(), view.size[i], view.window[i]
     pads = [(max(0, -y), max(0, y + rows - size[0])), (max(0, -x), max(0, x + columns - size[1]))]
     planes = []
     for plane, fill in zip(image, FILL, strict=False):
