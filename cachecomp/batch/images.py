@@ -1,20 +1,19 @@
 """Runs the live steps of an image field on the CPU, for many samples at once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from cachecomp.batch.buffers import Allocate
-from cachecomp.kernels.cpu.blur import blur
-from cachecomp.kernels.cpu.colour import recolour, repeat_channel
+from cachecomp.batch.selfcheck import first_disagreement
 from cachecomp.kernels.cpu.erase import erase
 from cachecomp.kernels.cpu.spare import spare
+from cachecomp.kernels.cpu.stages import IN_PLACE
 from cachecomp.kernels.cpu.view import gather
-from cachecomp.kernels.cpu.warp import warp
-from cachecomp.kernels.ops import Blur, Channels, Colour, Conversion, Rows, View, Warp
+from cachecomp.kernels.ops import Conversion, Rows, View
 from cachecomp.steps.draws import Draws
 from cachecomp.steps.lowering import MOST_CHANNELS, Lowered, Lowering
 from cachecomp.steps.sketch import Shape, columns
@@ -23,12 +22,6 @@ from cachecomp.store.leaf import Leaf
 
 Images = torch.Tensor | list[torch.Tensor]
 _CHUNK_BYTES = 1 << 20  # Of intermediate images: they stay in the CPU's cache, yet Python runs seldom.
-_IN_PLACE: dict[type, Callable[[Rows, Any], None]] = {
-    Colour: recolour,
-    Channels: repeat_channel,
-    Warp: warp,
-    Blur: blur,
-}
 
 
 class ImageProgram:
@@ -45,10 +38,15 @@ class ImageProgram:
         channels_last: bool = False,
     ) -> None:
         """`size` is None if the stored sizes differ. `dtype` and `channels_last` apply if every step is taken."""
-        self.lowering = Lowering(steps, leaf, channels, size, dtype)
-        self.taken = len(self.lowering.forms)
+        most = None
+        while True:  # With fewer steps none may be random any more, and then the rest are held to be exact.
+            self.lowering = Lowering(steps, leaf, channels, size, dtype, most)
+            self.taken = len(self.lowering.forms)
+            self.channels_last = channels_last and self.taken == len(steps) and channels <= MOST_CHANNELS
+            most = first_disagreement(self.lowering, self.channels_last)
+            if most is None:
+                break
         self.leaf, self.size, self.random = self.lowering.leaf, self.lowering.size, self.lowering.random
-        self.channels_last = channels_last and self.taken == len(steps) and channels <= MOST_CHANNELS
 
     def run(self, rows: Rows, draws: Draws, allocate: Allocate) -> Images:
         """An (n, channels, height, width) tensor; or, if `size` is None, a list of images."""
@@ -117,7 +115,7 @@ class ImageProgram:
                     source, images = images, Rows(buffers[0][: len(shapes)], shapes)
                     gather(source, stage, images)
                 else:
-                    _IN_PLACE[type(stage)](images, stage)
+                    IN_PLACE[type(stage)](images, stage)
                     images.shapes = shapes
             gather(images, _part(work.view, part), _part(out, part), conversion, channels_last)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cachecomp.kernels.ops import Conversion, Erase, Ints, Stage, View
+from cachecomp.kernels.ops import Conversion, Erase, Floats, Ints, Stage, View
 from cachecomp.steps.draws import Draws
 from cachecomp.steps.forms import Form, Treatment, form_of
 from cachecomp.steps.sketch import Patch, Shape, Sketch, columns
@@ -41,16 +41,19 @@ class Lowering:
         channels: int,
         size: tuple[int, int] | None,
         dtype: torch.dtype | None = None,
+        most: int | None = None,
     ) -> None:
-        """`dtype` replaces that of a floating result, if every step is taken."""
+        """`dtype` replaces that of a floating result, if every step is taken. No more than `most` steps are."""
+        self.steps = steps
         self._stored_size = size and (int(size[0]), int(size[1]))
         self._stored_channels = channels = int(channels)
         plain = is_planar_image(leaf, (channels, None, None))
         for exact in (False, True):
-            self.forms, state = _take(
-                steps if plain and channels <= MOST_CHANNELS else [],
+            self.forms, self.states = _take(
+                steps[:most] if plain and channels <= MOST_CHANNELS else [],
                 State(leaf.kind, channels, self._stored_size, exact),
             )
+            state = self.states[-1]
             if state.rows:
                 break
         self.channels, self.size, self._rows, self._exact = state.channels, state.size, state.rows, state.exact
@@ -62,14 +65,24 @@ class Lowering:
 
     def lower(self, shapes: Ints, draws: Draws) -> Lowered:
         """`shapes` is (n, 3), those of the stored images."""
-        height, width = self._stored_size or (shapes[:, 1], shapes[:, 2])
-        sketch = Sketch(len(shapes), (self._stored_channels, height, width), self._exact)
-        numbers = draws.uniform(self._rows)
-        for form in self.forms:
-            form.apply(sketch, numbers)
+        sketch = self._sketch(shapes, draws.uniform(self._rows))
         erases = [self._erase(patch, sketch.count) for patch in sketch.patches]
         size = self.size or sketch.size
         return Lowered(sketch.stages, sketch.take_view(), self.conversion, erases, (self.channels, size[0], size[1]))
+
+    def resizes_in_last_pass(self) -> bool:
+        """Whether the pass that converts the images also resizes them. That depends on no sample."""
+        try:
+            return self._sketch(np.empty((0, 3), np.int64), np.empty((self._rows, 0))).resizes
+        except Exception:  # The steps refuse every sample, and will say so when they get one.
+            return False
+
+    def _sketch(self, shapes: Ints, numbers: Floats) -> Sketch:
+        height, width = self._stored_size or (shapes[:, 1], shapes[:, 2])
+        sketch = Sketch(len(shapes), (self._stored_channels, height, width), self._exact)
+        for form in self.forms:
+            form.apply(sketch, numbers)
+        return sketch
 
     def _erase(self, patch: Patch, count: int) -> Erase:
         (top, left), (bottom, right) = patch.starts, patch.stops
@@ -89,16 +102,17 @@ def treatments(steps: Sequence[Step], leaf: Leaf, channels: int) -> list[Treatme
     return [taken[index] if index < len(taken) else "per sample" for index in range(len(steps))]
 
 
-def _take(steps: Sequence[Step], state: State) -> tuple[list[Form], State]:
-    forms = []
+def _take(steps: Sequence[Step], state: State) -> tuple[list[Form], list[State]]:
+    """The forms of the leading steps, and the states before, between and after them."""
+    forms, states = [], [state]
     for step in steps:
-        after = copy.copy(state)
+        after = copy.copy(states[-1])
         try:
             forms.append(form_of(step, after))
         except NoForm:
             break
-        state = after
-    return forms, state
+        states.append(after)
+    return forms, states
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -64,6 +64,11 @@ class Sketch:
     def size(self) -> Pair:
         return self._axes[0].extent, self._axes[1].extent
 
+    @property
+    def resizes(self) -> bool:
+        """Whether the View in the making has a resize."""
+        return self._filter is not None
+
     def among_active(self, chosen: Each) -> Each:
         return chosen if self.active is None else chosen & self.active
 

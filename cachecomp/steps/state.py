@@ -1,7 +1,7 @@
 """What torchvision would be holding at some place in a pipeline, as far as that is the same for every sample."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -16,6 +16,16 @@ class NoForm(Exception):
 def require(condition: object) -> None:
     if not condition:
         raise NoForm
+
+
+class Operation(NamedTuple):
+    """Arithmetic that a form mirrors from a library. It is compared with the installed release before it is used."""
+
+    name: str  # As `examples_of` knows it.
+    mode: str  # The filter or the padding mode, if it has one.
+    backend: Literal["pil", "uint8", "float"]
+    v1: bool
+    exact: bool
 
 
 @dataclass
@@ -34,6 +44,7 @@ class State:
     scale: float | None = None  # What levels were multiplied by as they became floats; None if divided by 255.
     normalized: tuple[Any, Any] = (0.0, 1.0)  # The last mean and standard deviation.
     rows: int = 0  # How many rows of random numbers the steps so far own.
+    operations: tuple[Operation, ...] = ()  # Those that the steps so far mirror.
 
     def __post_init__(self) -> None:
         self.values = torch.arange(256, dtype=torch.uint8, device="cpu").expand(self.channels, 256)
@@ -54,6 +65,11 @@ class State:
     @property
     def arithmetic(self) -> Arithmetic:
         return Arithmetic.PILLOW if self.kind == "pil" else Arithmetic.FLOAT if self.is_float else Arithmetic.UINT8
+
+    def mirrors(self, name: str, v1: bool, mode: str = "") -> None:
+        """Note that the step mirrors this operation, as the back end at this place does it."""
+        backend: Any = "pil" if self.kind == "pil" else "float" if self.is_float else "uint8"
+        self.operations += (Operation(name, mode, backend, v1, self.exact),)
 
     def require_pixels(self) -> None:
         """For a step that computes new pixels from old. Halves are too coarse for levels to stand in for them."""

@@ -1,6 +1,7 @@
 """Steps that change colours, and GaussianBlur."""
 
 import itertools
+from collections.abc import Iterable
 from typing import ClassVar
 
 import numpy as np
@@ -14,8 +15,11 @@ from cachecomp.steps.state import State, require
 class Recolouring:
     """Adds colour operations as the back end at one place in a pipeline would do them."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, v1: bool, ops: Iterable[Op]) -> None:
+        """`ops` are all that may be added."""
         state.require_colours()
+        for op in ops:
+            state.mirrors(op.name.lower(), v1)
         self.arithmetic = state.arithmetic
 
     def add(self, sketch: Sketch, ops: Ints, amounts: Floats) -> None:
@@ -42,8 +46,8 @@ class ColorJitter(Form):
     }
 
     def prepare(self, state: State) -> None:
-        self.colours = Recolouring(state)
         used = [name for name in self._OPS if self.args[name]]
+        self.colours = Recolouring(state, self.v1, [self._OPS[name] for name in used])
         self.ops = np.array([self._OPS[name] for name in used], np.int64)
         self.ranges = np.array([bounds(self.args[name]) for name in used]).reshape(-1, 2).T
         self.orders = np.array(list(itertools.permutations(range(len(used)))), np.int64)
@@ -59,7 +63,7 @@ class ColorJitter(Form):
 
 class Grayscale(Form):
     def prepare(self, state: State) -> None:
-        self.colours, self.channels = Recolouring(state), self.args["num_output_channels"]
+        self.colours, self.channels = Recolouring(state, self.v1, [Op.GREY]), self.args["num_output_channels"]
         require(self.channels in (1, 3))
         if self.v1 and state.is_tensor:  # It never adds channels.
             self.channels = min(self.channels, state.channels)
@@ -77,7 +81,7 @@ class _OneOp(Sometimes):
     amount: float = 0
 
     def prepare(self, state: State) -> None:
-        self.colours = Recolouring(state)
+        self.colours = Recolouring(state, self.v1, [self.op])
 
     def lower(self, sketch: Sketch, chosen: Bools) -> None:
         self.colours.add_one(sketch, chosen * int(self.op), self.amount)
@@ -136,6 +140,7 @@ class GaussianBlur(Form):
         self.draws = int(self.sigma[0] < self.sigma[1])
         state.require_pixels()
         require(not state.exact)
+        state.mirrors("blur", self.v1)
 
     def draw(self, numbers: Floats, size: Pair) -> dict[str, Each]:
         return {"sigma": between(numbers[0], self.sigma) if self.draws else np.full(numbers.shape[1], self.sigma[0])}

@@ -13,6 +13,9 @@ class RandomHorizontalFlip(Sometimes):
     treatment = "fused"
     direction = 1
 
+    def prepare(self, state: State) -> None:
+        state.mirrors("flip", self.v1)
+
     def lower(self, sketch: Sketch, chosen: Bools) -> None:
         sketch.flip(self.direction, chosen)
 
@@ -28,6 +31,7 @@ class _Border:
         require(mode in get_args(PadMode) and (mode == "constant" or not state.painted))
         if state.is_tensor and isinstance(fill, list | tuple):
             require(not v1 and (mode == "constant" or len(fill) == 1))
+        state.mirrors("pad", v1, mode)
         value = state.per_channel(fill)
         levels = state.levels_of(value)
         self.mode, self.levels, self.is_tensor = mode, levels or (0,) * state.channels, state.is_tensor
@@ -86,6 +90,7 @@ class CenterCrop(Form):
     def prepare(self, state: State) -> None:
         self.size = state.size = sides(self.args["size"])
         self.border = _Border(state, self.v1)
+        state.mirrors("centre crop", self.v1)
 
     def lower(self, sketch: Sketch) -> None:
         down, across = _shortfall(sketch.size, self.size)
@@ -103,6 +108,7 @@ class RandomCrop(Form):
         self.before, self.after = _margins(self.args["padding"] or 0)
         pads = self.args["padding"] is not None or self.args["pad_if_needed"]
         self.border = _Border(state, self.v1, self.args["padding_mode"], self.args["fill"]) if pads else None
+        state.mirrors("crop", self.v1)
 
     def _extra(self, padded: Pair) -> Pair:
         """What `pad_if_needed` adds: the whole shortfall, on both sides."""

@@ -28,7 +28,8 @@ class _Policy(Form):
     def prepare_operations(self, state: State, bins: int) -> None:
         """Tabulate what each operation does, by the operation, its sign and the bin of its magnitude."""
         require(isinstance(bins, int) and bins > 1 and not (self.v1 and state.is_float))
-        self.colours, self.warps = Recolouring(state), Warping(self.args, state)
+        self.colours = Recolouring(state, self.v1, [*_BLENDS.values(), *_TONES.values()])
+        self.warps = Warping(self.args, state, self.v1)
         self.amounts = np.zeros((len(OPERATIONS), 2, bins))
         self.motions = np.zeros((5, len(OPERATIONS), 2, bins))  # Only an operation's own motion is not 0.
 

@@ -23,10 +23,12 @@ def _filter(form: Form, state: State) -> Filter:
     state.require_pixels()
     name: Filter = form.args["interpolation"]
     if state.kind == "pil":
-        return pillow_filter(name, state)
-    # torch's "nearest" picks other pixels. On floats, bicubic overshoots the range that levels can hold.
-    require(name == "bilinear" or (name == "bicubic" and not state.is_float))
-    require(form.args["antialias"] is True)
+        name = pillow_filter(name, state)
+    else:
+        # torch's "nearest" picks other pixels. On floats, bicubic overshoots the range that levels can hold.
+        require(name == "bilinear" or (name == "bicubic" and not state.is_float))
+        require(form.args["antialias"] is True)
+    state.mirrors("resize", form.v1, name)
     return name
 
 
@@ -41,6 +43,8 @@ class Resize(Form):
         if self.longest is not None:
             require(not self.fixed and isinstance(self.longest, int) and self.longest > (self.shortest or 0))
         require(self.shortest or self.longest)
+        if not self.fixed:
+            state.mirrors("output size", self.v1, self.filter)
         size = self.fixed or (state.size and self._target(state.size))
         state.size = size if size and all(size) else None  # An empty result is refused when it is lowered.
 
@@ -62,6 +66,7 @@ class RandomResizedCrop(Form):
         self.filter, self.boxes = _filter(self, state), Boxes(self.args, crop=True)
         self.size = state.size = sides(self.args["size"])
         self.is_tensor = state.is_tensor
+        state.mirrors("crop", self.v1)
         self.can_be_empty = self.boxes.ratio[0] >= 2 or self.boxes.ratio[1] <= 0.5  # The fall-back, on a sliver.
 
     def draw(self, numbers: Floats, size: Pair) -> dict[str, Each]:

@@ -16,7 +16,7 @@ from cachecomp.steps.state import NoForm, State, require
 class Warping:
     """Adds affine warps as the back end at one place in a pipeline would do them."""
 
-    def __init__(self, args: dict[str, Any], state: State) -> None:
+    def __init__(self, args: dict[str, Any], state: State, v1: bool) -> None:
         state.require_pixels()
         self.filter = args["interpolation"] if state.is_tensor else pillow_filter(args["interpolation"], state)
         require(state.kind == "pil" or self.filter in ("nearest", "bilinear"))
@@ -27,6 +27,7 @@ class Warping:
         if (fill := state.levels_of(state.per_channel(args["fill"]))) is None:
             raise NoForm
         self.fill = fill
+        state.mirrors("warp", v1, self.filter)
 
     def add(
         self,
@@ -81,7 +82,7 @@ class RandomRotation(Form):
     draws = 1
 
     def prepare(self, state: State) -> None:
-        self.warps, self.degrees = Warping(self.args, state), bounds(self.args["degrees"])
+        self.warps, self.degrees = Warping(self.args, state, self.v1), bounds(self.args["degrees"])
         if self.args["expand"]:
             # Each back end sizes the result in its own way, and Pillow treats right angles apart.
             require(state.kind == "pil" and self.degrees[0] < self.degrees[1])
@@ -98,7 +99,7 @@ class RandomAffine(Form):
     draws = 6
 
     def prepare(self, state: State) -> None:
-        self.warps = Warping(self.args, state)
+        self.warps = Warping(self.args, state, self.v1)
         across, down = self.args["translate"] or (0, 0)
         shear = [*(self.args["shear"] or ()), 0, 0, 0, 0]
         ranges = self.args["degrees"], (-across, across), (-down, down), self.args["scale"] or (1, 1)

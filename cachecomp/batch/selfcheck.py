@@ -1,0 +1,186 @@
+"""Compares the operations that a pipeline uses with the installed libraries, on small images, once per process.
+
+The kernels mirror the arithmetic of Pillow, torch and torchvision, which any release of those may change. A step whose
+operation disagrees loses its batched form. torchvision takes part only if it is imported already, since importing it
+takes longer than a first batch should.
+"""
+
+import functools
+import logging
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cachecomp.kernels.cpu.stages import IN_PLACE
+from cachecomp.kernels.cpu.view import gather
+from cachecomp.kernels.ops import Conversion, Floats, Rows, View
+from cachecomp.steps.examples import Example, examples_of
+from cachecomp.steps.forms import form_of
+from cachecomp.steps.forms.conversions import Identity
+from cachecomp.steps.lowering import Lowering
+from cachecomp.steps.restore import restore
+from cachecomp.steps.sketch import Sketch
+from cachecomp.steps.state import Operation, State
+from cachecomp.steps.step import Step
+from cachecomp.store.leaf import Leaf, decoder, encode
+
+Pixels = NDArray[np.uint8]  # Planar.
+_log = logging.getLogger(__name__)
+_verdicts: dict[Hashable, bool] = {}
+_ONLY_TORCHVISIONS = ("flip", "pad", "crop", "centre crop", "output size", "blur")
+
+
+class _Output(NamedTuple):
+    """How the pipeline's resizes write their results. numba compiles each way apart, so a check must use the same."""
+
+    conversion: Conversion | None
+    channels_last: bool
+
+
+def first_disagreement(lowering: Lowering, channels_last: bool) -> int | None:
+    """The place of the first step whose batched form does not give what the installed libraries give."""
+    with_torchvision = "torchvision" in sys.modules
+    for place, form in enumerate(lowering.forms):
+        step, before, after = lowering.steps[place], lowering.states[place], lowering.states[place + 1]
+        if with_torchvision and isinstance(form, Identity):
+            key = repr(step), before.kind, before.values.dtype, before.channels, after.values.dtype
+            if not _agrees(key, step.name, functools.partial(_compare_conversion, step, before, after)):
+                return place
+        for operation in after.operations[len(before.operations) :]:
+            compare = functools.partial(_compare, operation, with_torchvision, lowering, channels_last)
+            if not _agrees((operation, with_torchvision), operation.name, compare):
+                return place
+    return None
+
+
+def _agrees(key: Hashable, name: str, compare: Callable[[], str | None]) -> bool:
+    """`compare` describes the difference, if it finds one."""
+    if key not in _verdicts:
+        with torch.autocast("cpu", enabled=False):
+            difference = compare()
+        if difference:
+            _log.warning(
+                "cachecomp's batched %s disagrees with the installed libraries: %s. A step that uses it, and all later "
+                "steps, will run per sample through torchvision, which is slower.",
+                name,
+                difference,
+            )
+        _verdicts[key] = difference is None
+    return _verdicts[key]
+
+
+def _compare_conversion(step: Step, before: State, after: State) -> str | None:
+    """A conversion is a table of values, so torchvision is given an image that holds every one of them."""
+    given = before.values[:, None].clone()
+    image = given if before.is_float else decoder(Leaf(before.kind, "uint8"))(given.numpy())
+    try:
+        theirs = restore(step)(image)
+    except Exception as error:  # torchvision will get the real samples, and can speak for itself.
+        return f"torchvision raised {error!r}"
+    if not isinstance(theirs, torch.Tensor):
+        theirs = torch.from_numpy(encode(theirs)[1].copy())
+    ours = after.values[:, None]
+    if (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape) or not torch.allclose(theirs, ours, 0, 0, True):
+        return "torchvision gives other values"
+    return None
+
+
+def _compare(operation: Operation, with_torchvision: bool, lowering: Lowering, channels_last: bool) -> str | None:
+    if not with_torchvision and operation.name in _ONLY_TORCHVISIONS:
+        return None
+    from cachecomp.steps import mirrored  # Imports Pillow, which most pipelines can be read without.
+
+    if with_torchvision:
+        functions = mirrored.torchvision_functions(operation.v1)
+    else:
+        functions = mirrored.PillowFunctions if operation.backend == "pil" else mirrored.TorchFunctions
+    output = _Output(None, False)
+    if operation.name in ("resize", "output size") and lowering.resizes_in_last_pass():
+        output = _Output(lowering.conversion and _keeping_levels(lowering.conversion), channels_last)
+    for example in examples_of(operation):
+        if not hasattr(functions, example.function):
+            continue
+        image = _picture(example.size, extremes=operation.exact)
+        try:
+            theirs = _levels(getattr(functions, example.function)(_held(image, operation), *example.arguments))
+        except Exception as error:
+            return f"{example.function} raised {error!r}"
+        ours = _run(example, operation, image, output)
+        if ours.shape != theirs.shape:
+            return f"{example.function} gives the shape {theirs.shape}, not {ours.shape}"
+        if not example.tolerance.allows(ours - theirs):
+            return f"{example.function} differs by up to {np.abs(ours - theirs).max():.0f} of 255 levels"
+    return None
+
+
+def _picture(size: tuple[int, int], extremes: bool) -> Pixels:
+    """Noise. Without the extreme levels autocontrast has work to do, and no back end clips a bicubic filter."""
+    low, high = (0, 256) if extremes else (40, 216)
+    return np.random.default_rng(0).integers(low, high, (3, *size), np.uint8)
+
+
+def _held(image: Pixels, operation: Operation) -> Any:
+    """The image as the operation's back end takes it."""
+    if operation.backend == "pil":
+        return decoder(Leaf("pil", "uint8"))(image)
+    tensor = torch.from_numpy(image.copy())
+    return tensor.float() / 255 if operation.backend == "float" else tensor
+
+
+def _levels(image: Any) -> Floats:
+    values = encode(image)[1]
+    return (values if values.dtype == np.uint8 else np.rint(values * 255)).astype(np.float64)
+
+
+def _run(example: Example, operation: Operation, image: Pixels, output: _Output) -> Floats:
+    """What the batched form of the example's step makes of the image."""
+    state = State("pil" if operation.backend == "pil" else "tensor", 3, example.size, operation.exact)
+    if operation.backend == "float":
+        state.values = state.values.float() / 255
+    form = form_of(Step(example.step, "v1" if operation.v1 else "v2", example.args), state)
+    sketch = Sketch(1, (3, *example.size), operation.exact)
+    form.apply(sketch, np.zeros((state.rows, 1)))
+    for stage, (channels, height, width) in sketch.stages:
+        room = np.resize(image, 4 * image.size)  # A rotation may expand.
+        IN_PLACE[type(stage)](_rows(room, image.shape), stage)
+        shape = channels, np.asarray(height).item(), np.asarray(width).item()
+        image = room[: np.prod(shape)].reshape(shape)
+    if view := sketch.take_view():
+        image = _resized(image, view, output) if example.step == "Resize" else _moved(image, view)
+    return image.astype(np.float64)
+
+
+def _rows(array: NDArray[Any], shape: tuple[int, ...]) -> Rows:
+    return Rows(np.array([array.ctypes.data], np.uint64), np.array([shape], np.int64), array)
+
+
+def _resized(image: Pixels, view: View, output: _Output) -> NDArray[Any]:
+    height, width = view.size[0]
+    result = np.empty(3 * height * width, output.conversion.table.dtype if output.conversion else np.uint8)
+    gather(_rows(image, image.shape), view, _rows(result, (3, height, width)), *output)
+    if output.channels_last:
+        return result.reshape(height, width, 3).transpose(2, 0, 1)
+    return result.reshape(3, height, width)
+
+
+def _keeping_levels(like: Conversion) -> Conversion:
+    """A conversion for the same compiled kernel as `like`, whose table holds the levels themselves."""
+    levels = np.tile(np.arange(256, dtype=np.float32), (3, 1))
+    mean, std = np.zeros(3, np.float32), np.ones(3, np.float32)
+    return Conversion(levels.astype(like.table.dtype), like.dtype, levels, False, 1.0, mean, std)
+
+
+def _moved(image: Pixels, view: View) -> Pixels:
+    """A view that resizes nothing, in numpy. It is the geometry that is in doubt, and no kernel need be compiled."""
+    top, left, height, width = view.box[0]
+    margin = max(image.shape)
+    box = image[:, top : top + height, left : left + width]
+    fill: dict[str, Any] = {"constant_values": view.fill[0]} if view.pad_mode == "constant" else {}
+    padded: Pixels = np.pad(box, ((0, 0), (margin, margin), (margin, margin)), view.pad_mode, **fill)
+    top, left, height, width = view.window[0]
+    window = padded[:, margin + top :, margin + left :][:, :height, :width]
+    return np.flip(window, tuple(1 + np.flatnonzero(view.flip[0])))
