@@ -14,9 +14,19 @@ Place = tuple[str | int, ...]
 Struct = TypeVar("Struct", bound=msgspec.Struct)
 # Under these keys, `no`, `007` and `1.10` are names, whatever YAML makes of them.
 _TEXT = {"output", "imagefolder", "images", "csv", "root", "suffix", "version", "fit_on"}
-_TEXT |= {"column", "columns", "names", "classes", "omit", "sample"}
+_TEXT |= {"column", "columns", "names", "classes", "omit", "sample", "part_by", "separator", "tokenizer", "encoding"}
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # PyYAML takes 1e-3 for text.
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.0|\.[0-9]{0,14}[1-9])?")
 _MOST_VALUES = 1_000_000  # Aliases can multiply without end.
+
+
+def _is_code(node: yaml.Node, place: Place) -> bool:
+    """Whether a scalar stands for a cell, and YAML would lose its spelling: 0117 is 79 to it, and 12:30 is 750."""
+    if place[:1] == ("fields",) and place[2:3] == ("missing",) and len(place) == 4:
+        return not node.tag.endswith(":null")
+    if place[:1] != ("splits",) or place[2:3] != ("where",) or node.tag.endswith((":bool", ":null")):
+        return False
+    return not _PLAIN_NUMBER.fullmatch(node.value)
 
 
 class Document:
@@ -48,10 +58,14 @@ class Document:
             return [self._data(each, (*place, number), text) for number, each in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place)
+        if _is_code(node, place):
+            return node.value
         if node.tag.endswith(":timestamp") or (text and not node.tag.endswith(":null")):
             return node.value
         if isinstance(node, yaml.ScalarNode) and node.style is None and _EXPONENT.fullmatch(node.value):
             return float(node.value)
+        if node.tag.endswith(":int") and place[-1:] == ("missing",) and re.fullmatch(r"[-+]?[0-9]+", node.value):
+            return int(node.value)  # Not octal.
         return self._loader.construct_object(node)
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
@@ -63,7 +77,7 @@ class Document:
             seen.add(key.value)
         self._loader.flatten_mapping(node)
         node.merged = True  # type: ignore[attr-defined]
-        is_own = "transforms" not in place and "args" not in place
+        is_own = place[2:3] not in (("transforms",), ("args",))
         return {k.value: self._data(v, (*place, k.value), is_own and k.value in _TEXT) for k, v in node.value}
 
     def error(self, place: Place, message: str) -> CacheError:

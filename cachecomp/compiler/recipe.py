@@ -3,21 +3,25 @@
 import dataclasses
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
+import numpy as np
 
 from cachecomp.compiler.document import Document
 from cachecomp.compiler.plan import OnError, Options
+from cachecomp.compiler.recipe_classes import Classes
 from cachecomp.compiler.recipe_steps import imported, pipeline
 from cachecomp.errors import CacheError, suggest
 from cachecomp.sources import imagefolder
 from cachecomp.sources.dataset import from_dataset
 from cachecomp.sources.files import Decoder
-from cachecomp.sources.source import Source
+from cachecomp.sources.source import Source, digest
+from cachecomp.sources.table import Table
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec
-from cachecomp.sources.tabular import from_table
+from cachecomp.sources.tabular import from_table, open_table
 from cachecomp.steps.restore import torchvision_classes
 from cachecomp.store.location import Location, location, within
 from cachecomp.store.manifest import Compression, Format
@@ -74,12 +78,29 @@ class Recipe:
             raise document.error(("fit_on",), f"there is no split {top.fit_on!r}. {suggest(top.fit_on, self.splits)}")
         if (top.fields or top.sample) and not any(split.csv for split in self.splits.values()):
             raise document.error(("fields" if top.fields else "sample",), "this goes with a `csv` split")
+        self.fit_on = top.fit_on
+        self._classes = Classes(self)
+        self._peeked: dict[str, Any] = {}
 
     def location(self, name: str) -> Location:
         return within(self.output, name)
 
-    def _path(self, text: str) -> Path:
-        return Path(os.path.normpath(self.folder.resolve() / os.path.expanduser(text)))
+    def error(self, name: str, message: str) -> CacheError:
+        """An error that points to a split."""
+        return self._document.error(("splits", name), message)
+
+    def root(self, name: str) -> Path:
+        """The folder of a split of images."""
+        split = self.splits[name]
+        text = os.path.expanduser(split.imagefolder or split.images or "")
+        return Path(os.path.normpath(self.folder.resolve() / text))
+
+    def sample(self, name: str) -> tuple[str, ...] | None:
+        return self.splits[name].sample or self._top.sample
+
+    def table(self, name: str, fields: Sequence[str]) -> Table:
+        """Some fields of a split's table."""
+        return open_table(self.fields, self.splits[name], self._fit_table, self.folder.resolve(), fields)
 
     def _field(self, name: str, data: Any) -> FieldSpec:
         kind = data.get("type") if isinstance(data, dict) else None
@@ -115,13 +136,14 @@ class Recipe:
             raise error((*place, key), f"`{key}` is for image fields, and this table has none")
         return split
 
-    def _reference(self, kind: str) -> Split:
-        """The split that labels, vocabularies and statistics come from."""
-        alike = [each for each, split in self.splits.items() if getattr(split, kind)]
-        chosen = next((each for each in (self._top.fit_on, "train") if each in alike), None)
-        if chosen is None and kind == "csv" and len(alike) > 1:
+    @property
+    def _fit_table(self) -> Split:
+        """The table that vocabularies and statistics come from."""
+        tables = [each for each, split in self.splits.items() if split.csv]
+        chosen = next((each for each in (self._top.fit_on, "train") if each in tables), None)
+        if chosen is None and len(tables) > 1:
             return Split()  # A field that needs fitting then asks for `fit_on`.
-        return self.splits[chosen or alike[0]]
+        return self.splits[chosen or tables[0]]
 
     def options(self, name: str, base: Options) -> Options:
         split, steps = self.splits[name], self._steps[name]
@@ -139,16 +161,24 @@ class Recipe:
     def source(self, name: str, split_transforms: bool = True) -> Source:
         split = self.splits[name]
         if split.dataset:
+            self._classes.check_dataset(name)
             return from_dataset(self.dataset(name), split.version, split_transforms)
         if split.csv:
-            sample = split.sample or self._top.sample
-            return from_table(self.fields, split, self._reference("csv"), self.folder.resolve(), sample)
+            followed = self._classes.of_table(name)
+            return from_table(self.fields, split, self._fit_table, self.folder.resolve(), self.sample(name), followed)
         try:
             return self._folder(name, split)
         except CacheError as error:
-            raise self._document.error(("splits", name), str(error)) from None
+            raise self.error(name, str(error)) from None
+
+    def peek_dataset(self, name: str) -> Any:
+        """A split's dataset, for a look at its attributes. `dataset` gives the same one next, as making it is slow."""
+        self._peeked[name] = self.dataset(name)
+        return self._peeked[name]
 
     def dataset(self, name: str) -> Any:
+        if name in self._peeked:
+            return self._peeked.pop(name)
         split, place = self.splits[name], ("splits", name, "dataset")
         factory = imported(self._document, place, split.dataset or "")
         try:
@@ -157,23 +187,25 @@ class Recipe:
             raise self._document.error(place, f"{split.dataset} failed: {error!r}") from error
 
     def _folder(self, name: str, split: Split) -> Source:
-        root = self._path(split.imagefolder or split.images or "")
+        root = self.root(name)
         if split.imagefolder and isinstance(self.output, Path) and self.output.is_relative_to(root):
             raise CacheError(f"The output lies within {root}, where it would count as a class. Put it elsewhere")
-        classes = imagefolder.classes_in(root) if split.imagefolder else None
-        reference = root
-        if classes and not split.omit:
-            reference = self._path(self._reference("imagefolder").imagefolder or "")
-            own, classes = classes, imagefolder.classes_in(reference)
-            for each in sorted(set(own) - set(classes)):
-                remedy = f"Add it there, or take it away here. {suggest(each, classes)}"
-                raise CacheError(f"{root} has the class {each!r}, which {reference} lacks. {remedy}")
-        listing = imagefolder.Listing.of(root, classes)
-        for number in sorted(set(range(len(classes))) - set(listing.labels)) if classes and root == reference else ():
-            raise CacheError(f"{root / (classes or [])[number]} holds no images, yet would count as a class. Remove it")
-        listing = listing.part(root, split.part, split.seed) if split.part else listing
+        folders = imagefolder.classes_in(root) if split.imagefolder else []
+        whole = imagefolder.Listing.of(root, folders or None)
+        if folders and (split.omit or self._classes.is_fit_folder(name)):
+            for number in sorted(set(range(len(folders))) - set(whole.labels)):
+                raise CacheError(f"{root / folders[number]} holds no images, yet would count as a class. Remove it")
+        listing = whole.part(root, split.part, split.seed) if split.part else whole
         load = Decoder(split.mode, split.exif)
-        if classes is None or split.omit:
-            return imagefolder.unlabelled(listing, load)
-        facts = {"classes": classes, "class_to_idx": [(each, number) for number, each in enumerate(classes)]}
-        return imagefolder.labelled(listing, load, facts)
+        if not folders or split.omit:
+            source = imagefolder.unlabelled(listing, load)
+        else:
+            numbers, facts = self._classes.of_folder(name, folders)
+            listing = dataclasses.replace(listing, labels=[numbers[label] for label in listing.labels])
+            source = imagefolder.labelled(listing, load, facts)
+        if split.part:
+            taken = set(listing.paths)
+            indices = np.flatnonzero([path in taken for path in whole.paths])
+            source.indices = lambda: [indices]
+            source.identity["source_indices"] = digest(indices.tobytes())  # Files of other parts shift them.
+        return source

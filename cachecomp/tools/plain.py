@@ -35,8 +35,8 @@ def plain_dataset(recipe: Recipe, name: str, cache: Cache) -> data.Dataset[Any]:
         return _Stream(dataset, finish)
     if not images and not cache._manifest.skipped:
         return dataset
-    kept = cache.source_indices
-    return _Indexed(dataset, kept[kept < len(dataset)].tolist(), finish)
+    skipped = {each.index for each in cache._manifest.skipped}
+    return _Indexed(dataset, [row for row in range(len(dataset)) if row not in skipped], finish)
 
 
 @dataclass

@@ -154,6 +154,26 @@ def test_tables_as_people_save_them(tmp_path, text, options):
     assert cache.fitted["numbers"]["mean"] == [1.875] and cache.targets == [0, 1]
 
 
+@pytest.mark.parametrize("top", ["", "sep=:\n", "\ufeffsep=:\nExport:\n"])
+@pytest.mark.parametrize("row", ["film number {0}:{1}", "{0}.5:{1}"])
+def test_joined_files_give_their_rows_alone(tmp_path, top, row):
+    parts = [[row.format(number, number % 2) for number in range(start, start + 9)] for start in (0, 9, 18)]
+    text = "".join(top + "\n".join(["x:label", *part, ""]) for part in parts)
+    (tmp_path / "t.csv").write_text(text if top else text.replace(":", ","))
+    _, caches = drafted("t.csv")
+    assert sorted(index for cache in caches.values() for index in cache.source_indices) == list(range(27))
+    assert caches["train"].classes == ["0", "1"]
+
+
+def test_codes_are_not_taken_for_quantities_without_a_word(tmp_path):
+    rows = [[117 + number % 3, 250.0 + number % 4, number % 2] for number in range(1500)] + [["0117", "250.00", 1]]
+    recipe, caches = drafted(table([["zip", "icd", "label"], *rows]))
+    assert recipe["fields"]["categories"]["columns"] == ["zip"]
+    assert '"0117" looks like a code' in " ".join((tmp_path / "recipe.yaml").read_text().replace("#", "").split())
+    assert '["250.0", "250.00"] are the same' in (tmp_path / "recipe.yaml").read_text()
+    assert sum(map(len, caches.values())) == 1501
+
+
 def test_a_continuous_target_is_a_number():
     recipe, _ = drafted(table([["x", "price"], *([row % 3, row * 1.5] for row in range(30))]), "--label", "price")
     assert recipe["fields"]["target"] == {"type": "number", "column": "price"}

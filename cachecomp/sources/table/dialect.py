@@ -11,6 +11,7 @@ from cachecomp.errors import CacheError
 from cachecomp.sources.table.chunks import MAX_ROW_BYTES, TextFile
 from cachecomp.sources.table.header import Header, is_pattern
 from cachecomp.sources.table.quoting import quotes_tabbed_cells
+from cachecomp.sources.table.repeats import Repeats, declared_delimiter
 from cachecomp.sources.table.spec import CsvOptions
 from cachecomp.sources.table.spelling import NUMERAL, fold
 
@@ -53,8 +54,21 @@ class Dialect:
 class Layout:
     dialect: Dialect
     header: Header
-    header_line: int  # Its last line, or 0 if there is no header.
+    header_line: int  # The last line above the rows, or 0 if they begin at once.
     width: int  # Cells in a row. Those that the header does not reach must be empty.
+    repeats: Repeats
+
+
+def without_sep_lines(head: list[str]) -> tuple[list[str], str | None]:
+    """The lines with Excel's `sep=` lines blanked, and the delimiter that the file declares in its first."""
+    first = next((line for line in head if line.strip()), "")
+    return ["\n" if declared_delimiter(line) else line for line in head], declared_delimiter(first)
+
+
+def is_used(delimiter: str, head: list[str]) -> bool:
+    """Whether it splits most rows. A `sep=` line can outlive a conversion to another delimiter."""
+    rows = list(islice(Dialect(delimiter, '"').rows(head), _HEAD_ROWS))
+    return sum(len(cells) > 1 for _, cells in rows) > len(rows) / 2
 
 
 def find_layout(file: TextFile, head: list[str], options: CsvOptions, wanted: Sequence[str]) -> Layout:
@@ -62,6 +76,16 @@ def find_layout(file: TextFile, head: list[str], options: CsvOptions, wanted: Se
     quote = None if options.quote == "none" else options.quote or '"'
     tabs_first = ".tsv" in Path(file.name.lower()).suffixes
     delimiters = options.delimiter or ("\t" + _DELIMITERS if tabs_first else _DELIMITERS)
+    head, declared = without_sep_lines(head)
+    if declared and is_used(declared, head):
+        if options.delimiter not in (None, declared):
+            raise CacheError(
+                f"{file.name}: its `sep=` line says {declared!r}, but the split's `delimiter` is "
+                f"{options.delimiter!r}. Remove the one that is wrong."
+            )
+        delimiters = declared
+    elif declared and not options.delimiter:
+        delimiters = declared + delimiters
     views = {
         delimiter: list(islice(Dialect(delimiter, quote, options.escape, True).rows(head), _HEAD_ROWS))
         for delimiter in delimiters
@@ -73,21 +97,24 @@ def find_layout(file: TextFile, head: list[str], options: CsvOptions, wanted: Se
     else:
         header = Header(options.names, f"{file.name}, `names`")
         delimiter = _delimiter_for(file, head, views, len(header.names), tabs_first)
-        spelled = list(map(fold, header.names))
-        header_line = next((line for line, cells in views[delimiter][:1] if list(map(fold, cells)) == spelled), 0)
+        header_line = _line_of_names(views[delimiter], header.names)
 
     body = [cells for line, cells in views[delimiter] if line > header_line]
-    width = _width(header.names, body)
+    titles = [cells for line, cells in views[delimiter] if line < header_line]
+    repeats = Repeats(header.names, delimiter, titles, body, options.repeated_headers)
+    width = _width(header.names, [cells for cells in body if not repeats.is_repeat(cells)])
     if width > MAX_COLUMNS:
         raise CacheError(
             f"{file.name} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Load it as an array, and build "
             "from a TensorDataset."
         )
-    if delimiter == "\t" and options.quote is None and not quotes_tabbed_cells(file, header_line, width):
+    if delimiter == "\t" and options.quote is None and not quotes_tabbed_cells(file, header_line, width, repeats):
         quote = None
     unspaced = list(islice(Dialect(delimiter, quote, options.escape).rows(head), _HEAD_ROWS))
     spaced = delimiter == " " or (delimiter != "\t" and _is_spaced(unspaced, header_line, width))
-    return Layout(Dialect(delimiter, quote, options.escape, spaced), header, header_line, width)
+    if declared and not header_line:
+        header_line = next(number for number, line in enumerate(head) if line.strip())
+    return Layout(Dialect(delimiter, quote, options.escape, spaced), header, header_line, width, repeats)
 
 
 def _find_header(file: TextFile, views: dict[str, list[Row]], wanted: Sequence[str]) -> tuple[str, int, Header]:
@@ -123,6 +150,16 @@ def _find_header(file: TextFile, views: dict[str, list[Row]], wanted: Sequence[s
             raise Header(cells, file.place(above)).lacks(wanted[0], f" If line {line} is the header, delete this one.")
     _refuse_data(header, wanted, first=line == views[delimiter][0][0])
     return delimiter, line, header
+
+
+def _line_of_names(rows: list[Row], names: list[str]) -> int:
+    """The line of a first row that repeats `names`, titles aside, or 0."""
+    for line, cells in rows:
+        if list(map(fold, cells)) == list(map(fold, names)):
+            return line
+        if len(names) == 1 or any(cells[1:]):
+            break
+    return 0
 
 
 def _refuse_data(header: Header, wanted: Sequence[str], first: bool) -> None:

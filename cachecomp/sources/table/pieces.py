@@ -1,14 +1,16 @@
 """A file as pieces of whole, regular rows, each row with its line.
 
 Arrow is fast and refuses a row of the wrong width, but it counts rows rather than lines, and passes over misplaced
-quotes. So it gets a chunk as it is only if all quotes wrap cells and no row is blank. Any other chunk is first read
-strictly by the csv module, and written again.
+quotes. So it gets a chunk as it is only if all quotes wrap cells, and no row is blank or repeats the header. Any
+other chunk is first read strictly by the csv module, and written again.
 """
 
 import codecs
 import csv
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +18,11 @@ from numpy.typing import NDArray
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.chunks import MAX_ROW_BYTES, Chunk, TextFile, line_ends
 from cachecomp.sources.table.dialect import Dialect, Layout
-from cachecomp.sources.table.spelling import quoted
+from cachecomp.sources.table.spelling import BOM, quoted
 
 _SPACE_BYTES = bytes([*range(0x21), *range(0x80, 0xC3), 0xE1, 0xE2, 0xE3])  # Of Unicode's spaces, in UTF-8.
+
+Row = tuple[int, list[str]]  # The line on which it begins, and its cells.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +37,14 @@ def pieces(file: TextFile, layout: Layout, blank_rows: str | None, chunks: Itera
     tidier = _Tidier(file, layout, blank_rows)
     for chunk in body:
         while chunk.count:
-            if tidier.gap or (piece := _regular_rows(chunk, layout)) is None:
+            if tidier.is_needed or (piece := _regular_rows(chunk, layout)) is None:
                 yield from tidier.pieces(chunk, body)
                 break
             yield piece
             chunk = chunk.after(chunk.first_line + int(np.searchsorted(chunk.ends, len(piece.data))) - 1)
             if chunk.count and (more := next(body, None)):  # A row runs on.
                 chunk += more
+    yield from tidier.rest()
 
 
 def _regular_rows(chunk: Chunk, layout: Layout) -> Piece | None:
@@ -61,6 +66,12 @@ def _regular_rows(chunk: Chunk, layout: Layout) -> Piece | None:
     bounds = np.append(0, chunk.ends[lasts] + 1)
     if np.diff(bounds).max() > MAX_ROW_BYTES or _may_be_blank(data, bounds[:-1], bounds[1:], dialect):
         return None
+    if layout.repeats.may_occur(data, bounds[:-1]):
+        return None
+    if layout.repeats.titles:  # The header below a title may be in the next chunk.
+        last_row = io.StringIO(data[bounds[-2] : bounds[-1]].decode(), newline="")
+        if layout.repeats.may_be_title(next(dialect.reader(last_row))):
+            return None
     return Piece(data[: bounds[-1]], chunk.first_line + np.append(0, lasts[:-1] + 1), dialect)
 
 
@@ -79,7 +90,8 @@ def explain(file: TextFile, layout: Layout, piece: Piece, cause: object) -> Cach
     if piece.dialect is layout.dialect:
         chunk = Chunk(piece.data, int(piece.lines[0]), line_ends(piece.data))
         try:
-            list(_Tidier(file, layout, "skip").pieces(chunk, iter(())))
+            tidier = _Tidier(file, layout, "skip")
+            list(chain(tidier.pieces(chunk, iter(())), tidier.rest()))
         except CacheError as error:
             return error
     return CacheError(f"Cannot read {file.name}, lines {piece.lines[0]} to {piece.lines[-1]}: {cause}")
@@ -89,6 +101,13 @@ class _Tidier:
     def __init__(self, file: TextFile, layout: Layout, blank_rows: str | None) -> None:
         self.file, self.layout, self.blank_rows = file, layout, blank_rows
         self.gap: int | None = None  # The first blank line of a file with one column.
+        self._order: list[int] | None = None  # Where the columns are, below a header that has them in another order.
+        self._held: list[Row] = []  # Titles, if a header follows.
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether the next rows depend on the last, however regular they are."""
+        return bool(self.gap or self._order or self._held)
 
     def pieces(self, first: Chunk, more: Iterator[Chunk]) -> Iterator[Piece]:
         """Reads on into `more` until a row ends where a chunk does."""
@@ -101,21 +120,85 @@ class _Tidier:
                 last += chunk.count
                 yield from chunk.lines()
 
-        reader = self.layout.dialect.reader(lines(), strict=True)
+        def without_marks() -> Iterator[str]:
+            """A joined file's byte-order mark would hide the quote that opens its first cell."""
+            marked = BOM + (self.layout.dialect.quote or BOM)
+            for number, line in enumerate(lines(), first.first_line):
+                yield line[1:] if number == start and line.startswith(marked) else line
+
+        reader = self.layout.dialect.reader(without_marks(), strict=True)
         while start <= last:
-            rows, starts, stop = [], [], last
+            rows: list[Row] = []
+            stop = last
             try:
                 for cells in reader:
-                    if row := self._row(cells, start):
-                        rows.append(_written(row))
-                        starts.append(start)
+                    self._take(cells, start, rows)
                     start = first.first_line + reader.line_num
                     if start > stop:
                         break
             except csv.Error as error:
                 raise self.file.error(start, _quote_problem(error)) from None
-            if starts:
-                yield Piece(b"".join(rows), np.array(starts), Dialect(",", '"'))
+            if rows:
+                yield _piece(rows)
+
+    def rest(self) -> Iterator[Piece]:
+        """The rows that were held back when the file ended."""
+        rows: list[Row] = []
+        self._release(len(self._held), rows)
+        if rows:
+            yield _piece(rows)
+
+    def _take(self, cells: list[str], line: int, rows: list[Row]) -> None:
+        """Adds a row to `rows` if it holds data."""
+        repeats = self.layout.repeats
+        if not (cells and cells[0].strip()) and not "".join(cells).strip():
+            if self._held:
+                self._held.append((line, cells))
+            elif row := self._row(cells, line):
+                rows.append((line, row))
+        elif repeats.is_sep_line(cells):
+            return
+        elif self._is_header(cells, line):
+            self._held.clear()
+        elif repeats.may_be_title(cells):
+            self._held.append((line, cells))
+            while sum(bool("".join(held).strip()) for _, held in self._held) > len(repeats.titles):
+                self._release(1, rows)
+        else:
+            if self._held:
+                self._release(len(self._held), rows)
+            if row := self._row(cells, line):
+                rows.append((line, row))
+
+    def _release(self, count: int, rows: list[Row]) -> None:
+        for line, cells in self._held[:count]:
+            if row := self._row(cells, line):
+                rows.append((line, row))
+        del self._held[:count]
+
+    def _is_header(self, cells: list[str], line: int) -> bool:
+        """Whether a row repeats the header. If it does, the rows below follow its order of columns."""
+        repeats = self.layout.repeats
+        if repeats.verdict == "keep" or not repeats.begins_with_name(cells):
+            return False
+        order = repeats.order(cells)
+        if order is None:
+            if repeats.is_other_header(cells):
+                raise self.file.error(
+                    line,
+                    f"{quoted(self.layout.dialect.delimiter.join(cells))} looks like the header of a file with other "
+                    "columns. Give the joined files the same columns or, if it is data, the split "
+                    "`repeated_headers: keep`.",
+                )
+            return False
+        if repeats.verdict == "ask" and not cells[0].startswith(BOM):
+            raise self.file.error(
+                line,
+                f"{quoted(self.layout.dialect.delimiter.join(cells))} may repeat the header, or be data. Give the "
+                "split `repeated_headers: skip` if files were joined here, or `repeated_headers: keep`.",
+            )
+        self._order = None if order == sorted(order) else order
+        return True
 
     def _row(self, cells: list[str], line: int) -> list[str] | None:
         width, named = self.layout.width, len(self.layout.header.names)
@@ -140,7 +223,16 @@ class _Tidier:
                 f"it, and put quotes around a cell that holds {delimiter!r} or a line break; or check the split's "
                 "`delimiter` and `quote`.",
             )
+        if self._order:
+            if len(self._order) > len(cells):
+                raise self.file.error(line, "the row has fewer cells than the header above it. Correct it.")
+            return [cells[place] for place in self._order] + cells[len(self._order) :]
         return cells
+
+
+def _piece(rows: list[Row]) -> Piece:
+    data = b"".join(_written(cells) for _, cells in rows)
+    return Piece(data, np.array([line for line, _ in rows]), Dialect(",", '"'))
 
 
 def _written(cells: list[str]) -> bytes:

@@ -4,12 +4,13 @@ import re
 from collections import Counter
 
 from cachecomp.sources.table.chunks import TextFile
-from cachecomp.sources.table.spelling import quoted
+from cachecomp.sources.table.repeats import Repeats
+from cachecomp.sources.table.spelling import BOM, quoted
 
 _WRAPPED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
-def quotes_tabbed_cells(file: TextFile, header_line: int, width: int) -> bool:
+def quotes_tabbed_cells(file: TextFile, header_line: int, width: int, repeats: Repeats) -> bool:
     """Looks at the whole file, since one line anywhere can decide it."""
     rows = 0
     stray = doubled = False
@@ -24,8 +25,10 @@ def quotes_tabbed_cells(file: TextFile, header_line: int, width: int) -> bool:
             rows += number > header_line and not line.isspace()
             if number < header_line or '"' not in line:
                 continue
-            cells = line.rstrip("\r\n").split("\t")
-            if number == header_line:
+            cells = line.removeprefix(BOM).rstrip("\r\n").split("\t")
+            if repeats.is_sep_line(cells):
+                continue
+            if number == header_line or (repeats.verdict == "skip" and repeats.order(cells) is not None):
                 if any(map(_WRAPPED.fullmatch, cells)):
                     return True
                 continue

@@ -1,16 +1,19 @@
 """The rows that one split takes from its file."""
 
+import copy
 import stat
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError
 from cachecomp.machine import cores
@@ -22,6 +25,7 @@ from cachecomp.sources.table.pieces import Piece, explain, pieces
 from cachecomp.sources.table.selection import Selection
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Label, Multilabel, Number
 from cachecomp.sources.table.spelling import decimal_marks
+from cachecomp.sources.table.vocabulary import name_of
 
 _MAX_THREADS = 4  # The calling thread cannot keep up with more.
 
@@ -32,6 +36,8 @@ class Reader:
         self.fields = {name: spec for name, spec in fields.items() if name not in options.omit}
         self.file = TextFile(folder / Path(options.csv or "").expanduser(), options.csv or "", options.encoding)
         self._first_stamp: tuple[int, ...] | None = None
+        self._taken: list[tuple[int, NDArray[np.uint8]]] | None = None  # A piece's first row, and a bit for each.
+        self._where_names: dict[int, set[str]] = {}
 
     @cached_property
     def digest(self) -> str:
@@ -70,23 +76,48 @@ class Reader:
         rows = self._head_rows()
         start, stop = self.options.part or (0, 1)
         scale = (stop - start) * self.file.path.stat().st_size / max(1, self.head.stored)
-        selection = Selection(self.options, self.layout)
-        for column in selection.texts:
-            test = cache(selection.test(column))
+        for column, condition in Selection(self.options, self.layout, lambda _: ()).where.items():
+            test = cache(condition.test)
             rows = [row for row in rows if test(row[column])] or rows  # A sorted file may have none so early.
         return rows, scale
 
     def _head_rows(self) -> list[list[str]]:
         layout = self.layout
+        skipped = layout.repeats.is_repeat if layout.repeats.verdict != "keep" else layout.repeats.is_sep_line
         rows = layout.dialect.rows(self.head.after(layout.header_line).lines())
-        return [cells for _, cells in rows if len(cells) == layout.width]
+        return [cells for _, cells in rows if len(cells) == layout.width and not skipped(cells)]
+
+    def indices(self) -> Iterator[NDArray[np.int64]]:
+        """The number of each selected row among the file's rows. Any finished pass has noted them."""
+        if self._taken is None:
+            deque(self.cells((), ()), maxlen=0)
+        for first, bits in self._taken or ():
+            yield first + np.flatnonzero(np.unpackbits(bits))
+
+    def texts_in(self, columns: Collection[int]) -> dict[int, set[str]]:
+        """The distinct texts of some columns, on all sides of `part`. It takes a pass."""
+        return self._distinct(columns, self.options.where)
+
+    def _names_in(self, column: int) -> set[str]:
+        if column not in self._where_names:
+            self._where_names[column] = set(map(name_of, self._distinct([column], None)[column]))
+        return self._where_names[column]
+
+    def _distinct(self, columns: Collection[int], where: object) -> dict[int, set[str]]:
+        wider = copy.copy(self)
+        wider.options = msgspec.structs.replace(self.options, where=where, part=None, part_by=None)
+        found: dict[int, set[str]] = {column: set() for column in columns}
+        for cells in wider.cells(columns, ()):
+            for column, texts in found.items():
+                texts.update(cells.texts[column].distinct()[0])
+        return found
 
     def cells(self, texts: Iterable[int], numbers: Iterable[int]) -> Iterator[Cells]:
         """One pass over the selected rows, parsed a few pieces ahead."""
         from cachecomp.sources.table.engine import Engine, Refused
 
         layout, decimal = self.layout, self._decimal
-        selection = Selection(self.options, layout)
+        selection = Selection(self.options, layout, self._names_in)
         as_text, as_number = sorted({*texts, *selection.texts}), sorted({*numbers, *selection.numbers})
         threads = min(cores(), _MAX_THREADS)
         engine = Engine(layout.width, decimal, as_text, as_number)
@@ -108,7 +139,8 @@ class Reader:
                     earlier.result()
                 raise
 
-        read = taken = 0
+        read = 0
+        taken = []
         ahead: deque[Future[Cells]] = deque()
         with ThreadPoolExecutor(threads, "cachecomp-csv") as pool, closing(self.file.chunks(layout.width)) as chunks:
             parsing = submit(chunks)
@@ -116,9 +148,11 @@ class Reader:
             while ahead:
                 ahead.extend(islice(parsing, 1))
                 cells = ahead.popleft().result()
+                first, is_taken = read, np.zeros(len(cells), bool)
                 read += len(cells)
                 if cells := selection.apply(cells):
-                    taken += len(cells)
+                    is_taken[cells.rows] = True
+                    taken.append((first, np.packbits(is_taken)))
                     yield cells
         self._check_unchanged()
         if not read:
@@ -126,6 +160,7 @@ class Reader:
         selection.check_met(self.file.name)
         if not taken:
             raise CacheError(f"The split selects no rows of the {read:,} in {self.file.name}. Widen `part` or `where`.")
+        self._taken = taken
 
     @cached_property
     def _decimal(self) -> str:

@@ -1,8 +1,8 @@
 """Which rows a split takes: `where` and `part`."""
 
 import struct
-from collections.abc import Callable
-from decimal import Decimal
+from collections.abc import Callable, Collection
+from functools import partial
 
 import numpy as np
 import xxhash
@@ -11,25 +11,29 @@ from numpy.typing import NDArray
 from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.table.cells import EXACT_BELOW, Cells
 from cachecomp.sources.table.dialect import Layout
-from cachecomp.sources.table.spec import CsvOptions, Value
-from cachecomp.sources.table.spelling import MISSING, NUMERAL, NUMERAL_STARTS, any_number, fold, key
+from cachecomp.sources.table.spec import CsvOptions
+from cachecomp.sources.table.spelling import MISSING, NUMERAL_STARTS, any_number, fold, key
+from cachecomp.sources.table.where import Condition
 
 _LONGEST_WORD = len("-infinity")  # Of those for a number or a missing value.
-_TRUTHS = {True: {"true", "yes", "on", "1"}, False: {"false", "no", "off", "0"}}  # YAML reads these words as bools.
 
 
 class Selection:
-    """For one pass over a file."""
+    """For one pass over a file. `names_in` gives all that a column holds."""
 
-    def __init__(self, options: CsvOptions, layout: Layout) -> None:
+    def __init__(self, options: CsvOptions, layout: Layout, names_in: Callable[[int], Collection[str]]) -> None:
         self._options, self._header = options, layout.header
-        self._where = {
-            self._header.find(str(name)): values if isinstance(values, tuple) else (values,)
-            for name, values in (options.where or {}).items()
-        }
-        self._unmet = {column: list(values) for column, values in self._where.items()}
-        self._seen: dict[int, set[str]] = {column: set() for column in self._where}
-        self.texts = list(self._where)
+        self.where: dict[int, Condition] = {}
+        for name, values in (options.where or {}).items():
+            column = self._header.find(str(name))
+            if column in self.where:
+                raise CacheError(
+                    f"`where` names the column {self._header.names[column]!r} twice. List its values once."
+                )
+            self.where[column] = Condition(
+                values if isinstance(values, tuple) else (values,), partial(names_in, column)
+            )
+        self.texts = list(self.where)
         self.numbers: list[int] = []
         if options.part_by is not None:
             self.numbers = [self._header.find(str(options.part_by))]
@@ -37,11 +41,11 @@ class Selection:
             self.numbers = list(range(min(layout.width, len(self._header.names))))
 
     def apply(self, cells: Cells) -> Cells:
-        if not self._where and not self._options.part:
+        if not self.where and not self._options.part:
             return cells
         keep = np.ones(len(cells), bool)
-        for column in self._where:
-            keep &= cells.map(column, self.test(column), bool)
+        for column, condition in self.where.items():
+            keep &= cells.map(column, condition.test, bool)
         if self._options.part:
             position = self._positions(cells)
             keep &= (self._options.part[0] <= position) & (position < self._options.part[1])
@@ -49,30 +53,12 @@ class Selection:
 
     def check_met(self, file: str) -> None:
         """A misspelt value would drop its rows without a sign."""
-        for column, values in self._unmet.items():
-            if values:
+        for column, condition in self.where.items():
+            for value in condition.unmet.values():
                 raise CacheError(
-                    f"`where` selects no rows for {values[0]!r}: column {self._header.names[column]!r} of {file} never "
-                    f"has it. {suggest(values[0], sorted(self._seen[column]))}"
+                    f"`where` selects no rows for {value!r}: column {self._header.names[column]!r} of {file} never "
+                    f"has it. {suggest(value, sorted(condition.seen))}"
                 )
-
-    def test(self, column: int) -> Callable[[str], bool]:
-        names = {key(value): value for value in self._where[column] if isinstance(value, str)}
-        truths = {word: value for value in self._where[column] if isinstance(value, bool) for word in _TRUTHS[value]}
-        numbers = {Decimal(str(value)): value for value in self._where[column] if not isinstance(value, str | bool)}
-
-        def test(text: str) -> bool:
-            name = key(text)
-            if len(self._seen[column]) < 1000:
-                self._seen[column].add(name)
-            number = Decimal(name.replace(",", ".")) if numbers and NUMERAL.fullmatch(name) else None
-            found: list[Value | None] = [names.get(name), truths.get(name.lower())]
-            found.append(None if number is None else numbers.get(number))
-            if met := [value for value in found if value is not None]:
-                self._unmet[column] = [value for value in self._unmet[column] if value not in met]
-            return bool(met)
-
-        return test
 
     def _positions(self, cells: Cells) -> NDArray[np.float64]:
         """Each row's place in [0, 1), from what its cells mean. Changing this moves users' rows between splits."""

@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from cachecomp.sources.table.vocabulary import name_of
+
 Name = str | int  # YAML reads a column called 2020 as a number.
 Columns = str | tuple[Name, ...]  # Names, or patterns such as "pixel*".
 Value = str | bool | int | float
@@ -28,7 +30,7 @@ def _check_shape(shape: tuple[int, ...] | None) -> None:
 
 
 def _check_classes(classes: tuple[Name, ...] | None) -> None:
-    if classes is not None and not 0 < len(classes) == len(set(map(str, classes))):
+    if classes is not None and not 0 < len(classes) == len(set(map(name_of, classes))):
         raise ValueError("`classes` must list each class once")
 
 
@@ -132,6 +134,7 @@ class CsvOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     escape: Literal["\\"] | None = None
     decimal: Literal[".", ","] | None = None
     blank_rows: Literal["skip", "keep"] | None = None
+    repeated_headers: Literal["skip", "keep"] | None = None
     where: dict[Name, Value | tuple[Value, ...]] | None = None
     omit: tuple[str, ...] = ()
     part: tuple[float, float] | None = None

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from functools import cache
 
+BOM = "\ufeff"
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n"})
 NUMERAL = re.compile(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]{1,9})?")
 NUMERAL_STARTS = "0123456789+-.,"
@@ -24,7 +25,7 @@ _WHOLE_WITH_POINT = re.compile(r"(-?[0-9]+)\.0+")
 
 
 def key(text: object) -> str:
-    """A class or category, without the differences that saving a file brings: padding, split accents, 3.0 for 3."""
+    """A text without the differences that saving a file brings: padding, split accents, 3.0 for 3."""
     name = unicodedata.normalize("NFC", str(text).strip())
     return whole[1] if name.endswith("0") and (whole := _WHOLE_WITH_POINT.fullmatch(name)) else name
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pyarrow import compute
 
 from cachecomp.store.block import Block
 
@@ -34,6 +35,12 @@ class Strings:
         """The texts in the order in which they first occur, and each row's place among them."""
         encoded = self.array.dictionary_encode()
         return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
+
+    def first_match(self, pattern: str) -> str:
+        """The first text in which a regular expression is found, or an empty one."""
+        texts = self.array.dictionary_encode().dictionary
+        found = texts.filter(compute.match_substring_regex(texts, pattern))
+        return found[0].as_py() if len(found) else ""
 
     def block(self) -> Block:
         _, offsets, data = self.array.buffers()

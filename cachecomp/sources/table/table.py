@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,25 +14,38 @@ from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.table.cells import Cells
-from cachecomp.sources.table.fields.classes import CategoryField, LabelField, MultilabelField
-from cachecomp.sources.table.fields.field import Field, Fitted
+from cachecomp.sources.table.fields.classes import CategoryField, ClassField, LabelField, MultilabelField
+from cachecomp.sources.table.fields.field import SPELLINGS, Field, Fitted
 from cachecomp.sources.table.fields.numbers import NumberField, PixelField
 from cachecomp.sources.table.fields.texts import TextField, TokenField, Tokenizer
 from cachecomp.sources.table.header import asked, is_pattern
+from cachecomp.sources.table.numbering import Numbering
 from cachecomp.sources.table.reader import Reader
 from cachecomp.sources.table.spec import Category, CsvOptions, FieldSpec, Image, Label, Multilabel, Number, Text
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
 
 _BLOCK_BYTES = 16 << 20
+_READER_VERSION = 2  # Raise it when the same file and recipe come to give other rows.
 _REMEMBERED_FITS = 64
 _fits: dict[str, Fitted] = {}  # By all that a fit depends on, so that the splits of a recipe share it.
 
 
 class Table:
-    """Statistics, vocabularies and the columns of patterns come from `fit_on`, which may be `split` itself."""
+    """Statistics, vocabularies and the columns of patterns come from `fit_on`, which may be `split` itself.
 
-    def __init__(self, fields: dict[str, FieldSpec], split: CsvOptions, fit_on: CsvOptions, folder: Path) -> None:
+    The fields in `followed` take their classes from there instead.
+    """
+
+    def __init__(
+        self,
+        fields: dict[str, FieldSpec],
+        split: CsvOptions,
+        fit_on: CsvOptions,
+        folder: Path,
+        followed: Mapping[str, Numbering] | None = None,
+    ) -> None:
+        self._followed = dict(followed or {})
         self._folder = Path(folder).absolute()
         self._reader = Reader(fields, split, self._folder)
         self._fit_reader = self._reader if split == fit_on else Reader(fields, fit_on, self._folder)
@@ -46,20 +59,48 @@ class Table:
     def identity(self) -> dict[str, str]:
         """A digest of each thing that the result depends on."""
         identity = {
-            "the CSV file": self._reader.digest,
-            "the list of fields": _digest(self._specs, self._pattern_names),
-            "the split's options": _digest(_settings(self._reader.options)),
+            "table_file": self._reader.digest,
+            "table_fields": _digest(self._specs, self._pattern_names),
+            "table_options": _digest(_settings(self._reader.options)),
+            "table_reader": _digest(_READER_VERSION),
         }
         if self._learning and self._fit_reader is not self._reader:
-            identity["the split that the fields are fitted on"] = self._fit_digest()
-        return identity | {f"the tokenizer of {name!r}": found.digest() for name, found in self._tokenizers.items()}
+            identity["fit_split"] = self._fit_digest()
+        if self._followed:
+            identity["fit_classes"] = _digest(
+                {name: (each.numbers, each.classes) for name, each in self._followed.items()}
+            )
+        if self._tokenizers:
+            identity["tokenizer"] = _digest({name: found.digest() for name, found in self._tokenizers.items()})
+        return identity
 
     def leaves(self) -> dict[str, Leaf | dict[str, Leaf]]:
         return {name: _leaf(spec) for name, spec in self._specs.items()}
 
     def fitted(self) -> dict[str, dict[str, Any]]:
         """JSON data for each field that has any."""
-        return {name: copy.deepcopy(fitted) for name, fitted in self._fitted.items() if fitted}
+        return {
+            name: {key: copy.deepcopy(value) for key, value in fitted.items() if key != SPELLINGS}
+            for name, fitted in self._fitted.items()
+            if fitted
+        }
+
+    def numbering(self, name: str) -> Numbering:
+        """The classes of a label or multilabel field."""
+        return self._class_field(name).numbering(self._fitted[name])
+
+    def class_names(self, name: str) -> set[str]:
+        """The classes that this file names in a label or multilabel field. It takes a pass."""
+        return self._class_field(name).own_names
+
+    def _class_field(self, name: str) -> ClassField:
+        field = self._fields[name]
+        assert isinstance(field, ClassField)
+        return field
+
+    def indices(self) -> Iterator[NDArray[np.int64]]:
+        """The number of each row among the rows of the file, in blocks."""
+        return self._reader.indices()
 
     def image_paths(self) -> dict[str, list[str]]:
         """Absolute paths, in the order of the rows, for each image field with a column of paths."""
@@ -91,7 +132,7 @@ class Table:
             texts = [row[field.columns[0]] for row in sample]
             fitted = field.given()
             if isinstance(field, MultilabelField) and not fitted:
-                fitted = {"classes": {tag for text in texts for tag in field.tags(text)}}
+                fitted = {"classes": {tag for text in texts for tag in field.names_in(text)}}
             size += field.row_bytes(fitted) * len(sample) or sum(len(text.encode()) for text in texts)
         return round(len(sample) * scale), round(size * scale)
 
@@ -123,7 +164,7 @@ class Table:
     @cached_property
     def _learning(self) -> list[str]:
         """The fields that need a pass over the fit split."""
-        names = [name for name, spec in self._specs.items() if _learns(spec)]
+        names = [name for name, spec in self._specs.items() if _learns(spec) and name not in self._followed]
         for name in names:
             if not self._fit_reader.options.csv or name not in self._fit_reader.fields:
                 raise CacheError(f"Field {name!r} is fitted on a split that lacks it. Name another with `fit_on`.")
@@ -154,11 +195,11 @@ class Table:
             case Number():
                 return NumberField(*bound, spec)
             case Label():
-                return LabelField(*bound, spec)
+                return LabelField(*bound, spec, reader.texts_in, self._followed.get(name))
             case Multilabel():
-                return MultilabelField(*bound, spec)
+                return MultilabelField(*bound, spec, reader.texts_in, self._followed.get(name))
             case Category():
-                return CategoryField(*bound, spec)
+                return CategoryField(*bound, spec, reader.texts_in)
             case Image():
                 return PixelField(*bound, spec)
             case Text():

@@ -7,7 +7,8 @@ from typing import Any
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.header import Header
-from cachecomp.sources.table.spelling import fold, key
+from cachecomp.sources.table.spelling import fold
+from cachecomp.sources.table.vocabulary import name_of
 from cachecomp.tools.draft.page import Page, flow
 from cachecomp.tools.draft.pictures import Pictures
 from cachecomp.tools.draft.survey import Column
@@ -52,8 +53,27 @@ class Fields:
             self._add(column.name, {"type": "text", "column": column.name}, remark)
         if self._label:
             self._add_label(self._label)
+        self._warn_of_codes(
+            kinds["number"] + ([self._label] if "target" in self.specs and self._label else []), columns
+        )
         if not self.specs:
             raise CacheError(" ".join([f"{table.name} has no column to train on, ids aside.", *self.warnings]))
+
+    def _warn_of_codes(self, quantities: list[Column], columns: list[Column]) -> None:
+        for column in columns:
+            if column.code:
+                self.warnings.append(
+                    f"The column {flow(column.name)} is not read as numbers, since {flow(column.code)} looks like a "
+                    "code. For quantities, use `type: number`."
+                )
+        twinned = [column for column in quantities if column.twins]
+        for column in twinned[:_MOST_LISTED_COLUMNS]:
+            self.warnings.append(
+                f"The column {flow(column.name)} is read as quantities, so {flow(list(column.twins or ()))} are the "
+                "same. If they are codes, use `type: category` or `type: label`."
+            )
+        if more := [column.name for column in twinned[_MOST_LISTED_COLUMNS:]]:
+            self.warnings.append(f"These columns, too, spell a number in two ways: {flow(more)}")
 
     def _add(self, name: str, spec: dict[str, Any], remark: str = "") -> None:
         if not re.fullmatch(r"[A-Za-z]\w{0,40}", name, re.ASCII) or (name == "label" and spec["type"] == "text"):
@@ -163,5 +183,5 @@ def _is_prose(column: Column) -> bool:
 def _tells_the_same(column: Column, label: Column) -> bool:
     if column.varied or not column.counts or sorted(column.counts.values()) != sorted((label.counts or {}).values()):
         return False
-    pairs = set(zip(map(key, column.sample), map(key, label.sample), strict=True))
+    pairs = set(zip(map(name_of, column.sample), map(name_of, label.sample), strict=True))
     return 1 < len(pairs) == len({own for own, _ in pairs}) == len({other for _, other in pairs})

@@ -8,8 +8,9 @@ from typing import Any
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from cachecomp.errors import CacheError
-from cachecomp.sources.table.dialect import Dialect
+from cachecomp.sources.table.dialect import Dialect, is_used, without_sep_lines
 from cachecomp.sources.table.reader import Reader
+from cachecomp.sources.table.repeats import Repeats
 from cachecomp.sources.table.spec import CsvOptions
 from cachecomp.sources.table.spelling import INTEGER, MISSING, NUMERAL
 
@@ -29,7 +30,7 @@ def outline(path: Path, encoding: str) -> tuple[dict[str, Any], list[str]]:
     except CacheError as error:
         hint = " `cachecomp init` takes it as --encoding; for images, name their folder." * ("`encoding`" in str(error))
         raise CacheError(f"{error}{hint}") from None
-    delimiter, rows = _delimited(head)
+    delimiter, rows = _delimited(*without_sep_lines(head))
     if not rows:
         raise CacheError(f"{path.name} is empty.")
     if "\0" in "".join(rows[0]):
@@ -37,7 +38,11 @@ def outline(path: Path, encoding: str) -> tuple[dict[str, Any], list[str]]:
     width = _usual_width(rows)[0]
     # A title fills the first cell alone. A header may lack, or have, a closing delimiter that the rows do not share.
     fitting = (n for n, row in enumerate(rows) if len(row) >= width - 1 and (any(row[1:]) or width == 1))
-    first, *body = rows[next(fitting, 0) :]
+    top = next(fitting, 0)
+    first, *body = rows[top:]
+    repeats = Repeats(first, delimiter, rows[:top], body)
+    if repeats.verdict != "keep":
+        body = [row for row in body if not repeats.is_repeat(row) and not repeats.may_be_title(row)]
     keys: dict[str, Any] = {} if encoding == "utf-8" else {"encoding": encoding}
     if _is_header([cell.strip() for cell in first], [row for row in body if len(row) == width]):
         return keys | ({} if delimiter == "," else {"delimiter": delimiter}), [cell.strip() for cell in first]
@@ -45,10 +50,12 @@ def outline(path: Path, encoding: str) -> tuple[dict[str, Any], list[str]]:
     return keys | {"delimiter": delimiter, "names": names}, names
 
 
-def _delimited(head: list[str]) -> tuple[str, Rows]:
+def _delimited(head: list[str], declared: str | None) -> tuple[str, Rows]:
     def read(delimiter: str, quote: str | None = '"') -> Rows:
         return [cells for _, cells in islice(Dialect(delimiter, quote, spaced=True).rows(head), _ROWS)]
 
+    if declared and (is_used(declared, head) or not any(is_used(each, head) for each in _DELIMITERS)):
+        return declared, read(declared)
     views = [(delimiter, read(delimiter)) for delimiter in _DELIMITERS]
     views.insert(1, ("\t", read("\t", None)))  # Stray quotes swallow lines.
     if several := [view for view in views if _usual_width(view[1])[0] > 1]:

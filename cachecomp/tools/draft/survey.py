@@ -1,5 +1,6 @@
 """What each column of a table holds. The first rows propose its kind, and the whole file has the last word."""
 
+import functools
 import math
 import re
 from collections import Counter
@@ -14,10 +15,12 @@ from cachecomp.sources.table.cells import Cells
 from cachecomp.sources.table.header import Header
 from cachecomp.sources.table.reader import Reader
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Text
-from cachecomp.sources.table.spelling import MISSING, decimal_marks, key, quoted, read_number
+from cachecomp.sources.table.spelling import MISSING, decimal_marks, quoted, read_number
+from cachecomp.sources.table.vocabulary import name_of
 
 _SAMPLE_ROWS = 1000
 _MOST_TEXTS, _MOST_NUMBERS = 50_000, 2000  # Of distinct values that are counted in a column.
+_CODE = r"^\s*[+-]?(0[0-9]|[0-9]{16,}\s*$)"  # Zero-padded, or with more digits than a float keeps.
 _ID = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|idx|unnamed: \d+)|.*[a-z]I[dD]")
 
 
@@ -35,6 +38,8 @@ class Column:
     high: float = -math.inf
     counts_rows: bool = True  # Each number is one more than the last.
     stray: str = ""  # The first cell among numbers that is none.
+    code: str = ""  # A cell among numbers that is spelt as no quantity is.
+    twins: tuple[str, str] | None = None  # Two spellings of one number.
 
     @property
     def named_as_id(self) -> bool:
@@ -64,7 +69,7 @@ class Column:
                 self.missing += count
                 self.gaps.add(short)
             elif self.counts is not None:
-                found[key(short)] += count
+                found[name_of(short)] += count
         return found
 
     def _numbers(self, cells: Cells) -> Counter[str]:
@@ -94,6 +99,25 @@ def _number(text: str, decimal: str) -> float:
     return math.nan if number is None else float(number)
 
 
+def _look_for_codes(reader: Reader, columns: list[Column], decimal: str) -> None:
+    """Reading a column as numbers loses its spellings, so they are looked at first, in the whole file."""
+    seen: dict[int, set[str]] = {column.place: set() for column in columns}
+    for cells in reader.cells(texts=list(seen), numbers=()) if columns else ():
+        for column in columns:
+            texts = cells.texts[column.place]
+            column.code = column.code or texts.first_match(_CODE).strip()
+            if len(seen[column.place]) <= _MOST_NUMBERS:
+                seen[column.place].update(texts.distinct()[0][: _MOST_NUMBERS + 1])
+    number = functools.lru_cache(1 << 16)(functools.partial(_number, decimal=decimal))
+    for column in columns:
+        spellings: dict[float, str] = {}
+        for name in sorted({text.strip() for text in seen[column.place]}):
+            if not name.isalpha() and math.isfinite(number(name)) and spellings.setdefault(number(name), name) != name:
+                column.twins = spellings[number(name)], name
+                break
+        column.numeric = not column.code
+
+
 def survey(path: Path, keys: dict[str, Any], names: list[str]) -> tuple[Header, list[Column]]:
     """The columns that a recipe can name: those whose name is there, and is theirs alone."""
     header = Header(names, path.name)
@@ -112,6 +136,7 @@ def survey(path: Path, keys: dict[str, Any], names: list[str]) -> tuple[Header, 
         words = (n for text, n in texts.items() if math.isinf(_number(text, decimal)) or re.match(r"0\d", text))
         column.numeric = sum(words) <= texts.total() // 20 and not column.named_as_id
     reader = Reader(fields, CsvOptions(csv=path.name, decimal=decimal, **keys), path.parent)
+    _look_for_codes(reader, [column for column in columns if column.numeric], decimal)
     places = {numeric: [each.place for each in columns if each.numeric == numeric] for numeric in (False, True)}
     for cells in reader.cells(texts=places[False], numbers=places[True]):
         for column in columns:

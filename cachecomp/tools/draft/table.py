@@ -21,7 +21,7 @@ from cachecomp.tools.draft.survey import Column, survey
 
 Specs = dict[str, dict[str, Any]]
 Parts = dict[str, tuple[float, float]]
-_DOUBTS = {"quote": "none", "blank_rows": "skip"}
+_DOUBTS = {"quote": "none", "blank_rows": "skip", "repeated_headers": "skip"}
 
 
 def draft_table(page: Page, path: Path, label: str | None, encoding: str) -> None:

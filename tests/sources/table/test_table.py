@@ -36,15 +36,13 @@ def test_identity_names_what_changed(tables, passes):
     tables.write("a,b\n1,x\n")
     tables.write("a,b\n1,x\n", "train.csv")
     plain, learning = (tables.open(fields, fit_on=TRAIN).identity() for fields in (PLAIN, LEARNING))
-    assert changed(plain, tables.open(PLAIN, part=[0, 0.5]).identity()) == {"the split's options"}
-    assert changed(plain, tables.open({"z": PLAIN["x"]}).identity()) == {"the list of fields"}
+    assert changed(plain, tables.open(PLAIN, part=[0, 0.5]).identity()) == {"table_options"}
+    assert changed(plain, tables.open({"z": PLAIN["x"]}).identity()) == {"table_fields"}
     tables.write("a,b\n2,x\n", "train.csv")
     assert not changed(plain, tables.open(PLAIN, fit_on=TRAIN).identity())
-    assert changed(learning, tables.open(LEARNING, fit_on=TRAIN).identity()) == {
-        "the split that the fields are fitted on"
-    }
+    assert changed(learning, tables.open(LEARNING, fit_on=TRAIN).identity()) == {"fit_split"}
     tables.write("a,b\n2,x\n")
-    assert changed(plain, tables.open(PLAIN).identity()) == {"the CSV file"}
+    assert changed(plain, tables.open(PLAIN).identity()) == {"table_file"}
     assert not passes
 
 
@@ -57,7 +55,7 @@ def test_identity_follows_the_columns_that_a_pattern_takes(tables):
     assert changed(borrowed, tables.open(star, fit_on=TRAIN).identity())
     with_omitted = [star | {"y": {"type": "label", "column": name}} for name in "ab"]
     identities = [own, *(tables.open(fields, omit=["y"]).identity() for fields in with_omitted)]
-    assert len({identity["the list of fields"] for identity in identities}) == 3
+    assert len({identity["table_fields"] for identity in identities}) == 3
 
 
 def test_identity_survives_a_move(tables, tmp_path_factory):

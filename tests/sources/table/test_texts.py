@@ -52,9 +52,7 @@ def test_a_changed_tokenizer_changes_the_identity(tables):
     write_tokenizer(tables)
     before = tables.open(FIELD).identity()
     write_tokenizer(tables, {**VOCABULARY, "odd": 7})
-    assert [name for name, digest in tables.open(FIELD).identity().items() if digest != before[name]] == [
-        "the tokenizer of 'x'"
-    ]
+    assert [name for name, digest in tables.open(FIELD).identity().items() if digest != before[name]] == ["tokenizer"]
 
 
 @pytest.mark.parametrize(

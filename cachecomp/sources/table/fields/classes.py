@@ -1,24 +1,28 @@
 """Labels, multilabels and categories: cells that name one of a vocabulary."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError, suggest
-from cachecomp.sources.table.cells import Cells
-from cachecomp.sources.table.fields.field import Field, Fit, Fitted
+from cachecomp.sources.table.cells import EXACT_BELOW, Cells
+from cachecomp.sources.table.fields.field import SPELLINGS, Field, Fit, Fitted
+from cachecomp.sources.table.numbering import Numbering
 from cachecomp.sources.table.spec import Category, Label, Multilabel
-from cachecomp.sources.table.spelling import INTEGER, MISSING, NUMERAL, fold, key, quoted
+from cachecomp.sources.table.spelling import MISSING, NUMERAL, fold, quoted
+from cachecomp.sources.table.vocabulary import Spellings, Vocabulary, integer, name_of, plain, two_spellings
 from cachecomp.store.block import Block
 
 _MAX_LISTED_LABEL = 1 << 16
-_WHOLE_IN_DISGUISE = re.compile(r"-?[0-9]+,00?|-?[0-9]\.[0-9]+[eE]\+[0-9]{1,2}")
 _NO_LABEL = "is a missing label. Fill it in; if the split has no labels, list the field under `omit`."
+_LIST_THEM = ", or list the field's `classes`: one of the two to join them, or both to keep them apart"
+
+TextsIn = Callable[[Sequence[int]], dict[int, set[str]]]  # The distinct texts of some columns, at the cost of a pass.
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
@@ -28,12 +32,8 @@ def _in_order(names: Iterable[str]) -> list[str]:
     return ordered
 
 
-def _label(text: object) -> str:
-    """Also takes 3,0 and numpy's 3.000e+00 for 3."""
-    name = key(text)
-    if _WHOLE_IN_DISGUISE.fullmatch(name) and (number := Decimal(name.replace(",", "."))) == int(number):
-        return str(int(number))
-    return name
+def _listing(names: list[str]) -> Fitted:
+    return {"classes": list(map(Spellings(names).shown, names)), SPELLINGS: names}
 
 
 class _Census:
@@ -60,8 +60,16 @@ class _Census:
         value = quoted(name) if name else "the empty cell"
         return CacheError(f"{self._file.place(self._lines[name])}, column {self._field.names[0]!r}: {value} {problem}")
 
+    def spellings(self) -> Spellings:
+        spellings = Spellings(self.counts)
+        if spellings.mixed:
+            common, rare = sorted(spellings.mixed, key=self.counts.__getitem__, reverse=True)[:2]
+            raise self.error(rare, two_spellings(common, _LIST_THEM))
+        return spellings
+
     def classes(self) -> list[str]:
         """The names in order, unless two look like one class, spelt in two ways."""
+        self.spellings()
         spellings: dict[str, str] = {}
         for name, _ in self.counts.most_common():
             bare = fold(name).strip("\"'").removesuffix(".")
@@ -74,74 +82,139 @@ class _Census:
         return _in_order(self.counts)
 
 
-class _Classes(Field):
-    def __init__(self, name: str, columns: Sequence[int], names: Sequence[str], spec: Label | Multilabel) -> None:
+class ClassField(Field):
+    """`followed` is the numbering of a fit split that is no table."""
+
+    def __init__(
+        self,
+        name: str,
+        columns: Sequence[int],
+        names: Sequence[str],
+        spec: Label | Multilabel,
+        texts_in: TextsIn,
+        followed: Numbering | None,
+    ) -> None:
         super().__init__(name, columns, names)
-        self._listed = spec.classes
-        self._codes: dict[str, int] = {}
+        self._spec, self._texts_in, self._followed = spec, texts_in, followed
+        self._vocabulary: Vocabulary | None = None
+
+    def names_in(self, text: str) -> list[str]:
+        """The classes that a cell names."""
+        raise NotImplementedError
 
     def given(self) -> Fitted:
-        return {} if self._listed is None else {"classes": list(map(_label, self._listed))}
+        if self._followed:
+            return {"classes": self._followed.classes}
+        return {} if self._spec.classes is None else _listing(list(map(name_of, self._spec.classes)))
+
+    def numbering(self, fitted: Fitted) -> Numbering:
+        by_value = "values" in fitted
+        names = fitted[SPELLINGS]
+        numbers = [int(plain(name)) for name in names] if by_value else range(len(names))
+        return Numbering(dict(zip(names, numbers, strict=True)), fitted["classes"], by_value)
+
+    @cached_property
+    def own_names(self) -> set[str]:
+        """The classes that this file names."""
+        return {name for text in self._texts_in(self.columns)[self.columns[0]] for name in self.names_in(text)}
+
+    @cached_property
+    def _own_spellings(self) -> Spellings:
+        return Spellings(self.own_names)
+
+    def _find(self, name: str, fitted: Fitted) -> int | None:
+        if self._followed:
+            return self._followed.find(name, lambda: self._own_spellings)
+        if self._vocabulary is None:
+            self._vocabulary = Vocabulary(self.numbering(fitted).numbers, listed=self._spec.classes is not None)
+        return self._vocabulary.find(name, lambda: self._own_spellings)
 
     def code(self, name: str, fitted: Fitted) -> int:
-        self._codes = self._codes or {known: code for code, known in enumerate(fitted["classes"])}
-        if name in self._codes:
-            return self._codes[name]
-        among = "the field's `classes`" if self._listed else "the classes of the split that the field is fitted on"
+        if (code := self._find(name, fitted)) is not None:
+            return code
+        known = self._followed.numbers if self._followed else fitted[SPELLINGS]
+        among = (
+            "the field's `classes`" if self._spec.classes else "the classes of the split that the field is fitted on"
+        )
+        remedy = "add the class to that split" if self._followed else "list every class under the field's `classes`"
         raise ValueError(
-            f"names a class, {quoted(name)}, that is not among {among}. {suggest(name, self._codes)} "
-            "Correct the cell, or list every class under the field's `classes`."
+            f"names a class, {quoted(name)}, that is not among {among}. {suggest(name, known)} "
+            f"Correct the cell, or {remedy}."
         )
 
 
-class LabelField(_Classes):
+class LabelField(ClassField):
+    def names_in(self, text: str) -> list[str]:
+        return [name_of(text)]
+
     def fit(self) -> Fit:
-        return _Census(self, lambda text: [_label(text)], self._conclude)
+        return _Census(self, self.names_in, self._conclude)
 
     def _conclude(self, census: _Census) -> Fitted:
         if "" in census.counts:
             raise census.error("", _NO_LABEL)
-        words = [name for name in census.counts if not INTEGER.fullmatch(name)]
-        if not words:
-            values = sorted(set(map(int, census.counts)))
+        words = [name for name in census.counts if integer(name) is None]
+        if not words and not census.spellings().are_codes:
+            values = sorted(int(plain(name)) for name in census.counts)
             listed = values[0] >= 0 and values[-1] < max(_MAX_LISTED_LABEL, 2 * len(values))
-            return {"classes": list(map(str, range(values[-1] + 1))) if listed else None, "values": values}
+            classes = list(map(str, range(values[-1] + 1))) if listed else None
+            return {"classes": classes, "values": values, SPELLINGS: list(census.counts)}
         # One stray word would turn the integers into names, and give them other values.
-        if len(words) < len(census.counts):
+        if 0 < len(words) < len(census.counts):
             if all(word.lower() in MISSING for word in words):
                 raise census.error(words[0], _NO_LABEL)
             if sum(census.counts[word] for word in words) <= max(1, census.counts.total() // 100):
                 raise census.error(
                     words[0], "is not an integer, as the other labels are. Correct it, or list the field's `classes`."
                 )
-        return {"classes": census.classes()}
+        return _listing(census.classes())
 
     def row_bytes(self, fitted: Fitted) -> int:
         return 8
 
     def blocks(self, cells: Cells, fitted: Fitted) -> dict[str, Block]:
         def label(text: str) -> int:
-            if not (name := _label(text)):
+            if not (name := name_of(text)):
                 raise ValueError(_NO_LABEL)
-            if "values" not in fitted:
-                return self.code(name, fitted)
-            if not INTEGER.fullmatch(name) or not -(2**63) <= int(name) < 2**63:
-                raise ValueError("is not a 64-bit integer, as the other labels are. Correct it.")
-            return int(name)
+            if "e+" in name.lower() and _has_lost_digits(name):
+                raise ValueError("has lost its last digits, as long ids do in a spreadsheet. Export it as text.")
+            return self._value(name, fitted) if "values" in fitted else self.code(name, fitted)
 
         return {self.name: Block(cells.map(self.columns[0], label, np.int64))}
 
+    def _value(self, name: str, fitted: Fitted) -> int:
+        """An integer label is its own number, unless another spelling has that number already."""
+        value = integer(name)
+        if value is None or not -(2**63) <= value < 2**63:
+            raise ValueError("is not a 64-bit integer, as the other labels are. Correct it.")
+        if self._find(name, fitted) is None:
+            assert self._vocabulary is not None
+            known = self._vocabulary.spellings.alike(name) or self._own_spellings.alike(name)
+            for other in known:
+                if other != name:
+                    raise ValueError(two_spellings(other, ", or list every code under the field's `classes`"))
+        return value
 
-class MultilabelField(_Classes):
-    def __init__(self, name: str, columns: Sequence[int], names: Sequence[str], spec: Multilabel) -> None:
-        super().__init__(name, columns, names, spec)
-        self._separator = None if spec.separator == " " else spec.separator.strip(" ") or spec.separator
 
-    def tags(self, text: str) -> list[str]:
-        return [tag for tag in map(_label, text.split(self._separator)) if tag]
+def _has_lost_digits(name: str) -> bool:
+    if plain(name) == name:
+        return False
+    number = Decimal(name)
+    return abs(number) >= EXACT_BELOW and int(number.as_tuple().exponent) > 0
+
+
+class MultilabelField(ClassField):
+    @cached_property
+    def _separator(self) -> str | None:
+        assert isinstance(self._spec, Multilabel)
+        separator = self._spec.separator
+        return None if separator == " " else separator.strip(" ") or separator
+
+    def names_in(self, text: str) -> list[str]:
+        return [tag for tag in map(name_of, text.split(self._separator)) if tag]
 
     def fit(self) -> Fit:
-        return _Census(self, self.tags, self._conclude)
+        return _Census(self, self.names_in, self._conclude)
 
     def _conclude(self, census: _Census) -> Fitted:
         if not census.counts:
@@ -149,24 +222,36 @@ class MultilabelField(_Classes):
         for tag in census.counts:
             if tag.startswith(("['", '["')) or (self._separator is None and tag[-1] in ",;|"):
                 raise census.error(tag, "looks like part of a list. Check the field's `separator`, or list `classes`.")
-        return {"classes": census.classes()}
+        return _listing(census.classes())
 
     def row_bytes(self, fitted: Fitted) -> int:
-        return 4 * len(fitted["classes"])
+        return 4 * self._width(fitted)
+
+    def _width(self, fitted: Fitted) -> int:
+        return self._followed.size if self._followed else len(fitted["classes"])
 
     def blocks(self, cells: Cells, fitted: Fitted) -> dict[str, Block]:
-        codes = cells.map(self.columns[0], lambda text: [self.code(tag, fitted) for tag in self.tags(text)])
-        hot = np.zeros((len(cells), len(fitted["classes"])), np.float32)
+        def places(text: str) -> list[int]:
+            found = [self.code(tag, fitted) for tag in self.names_in(text)]
+            if min(found, default=0) < 0:
+                raise ValueError("names a class with a negative number, which has no place in a multi-hot row.")
+            return found
+
+        codes = cells.map(self.columns[0], places)
+        hot = np.zeros((len(cells), self._width(fitted)), np.float32)
         hot[np.repeat(np.arange(len(cells)), list(map(len, codes))), np.fromiter(chain.from_iterable(codes), int)] = 1
         return {self.name: Block(hot)}
 
 
 class CategoryField(Field):
-    def __init__(self, name: str, columns: Sequence[int], names: Sequence[str], spec: Category) -> None:
+    def __init__(
+        self, name: str, columns: Sequence[int], names: Sequence[str], spec: Category, texts_in: TextsIn
+    ) -> None:
         super().__init__(name, columns, names)
         self._single = spec.column is not None
-        self.missing = {"", *map(key, spec.missing)}
-        self._codes: list[dict[str, int]] = []
+        self.missing = {"", *map(name_of, spec.missing)}
+        self._texts_in = texts_in
+        self._vocabularies: list[Vocabulary] = []
 
     def fit(self) -> Fit:
         return _CategoryFit(self)
@@ -175,14 +260,25 @@ class CategoryField(Field):
         return 8 * len(self.columns)
 
     def blocks(self, cells: Cells, fitted: Fitted) -> dict[str, Block]:
-        self._codes = self._codes or [
-            {name: code for code, name in enumerate(names, 1)} for names in fitted["vocabularies"]
+        self._vocabularies = self._vocabularies or [
+            Vocabulary({name: code for code, name in enumerate(names, 1)}) for names in fitted[SPELLINGS]
         ]
         codes = np.stack([self._column(cells, index) for index in range(len(self.columns))], axis=1)
         return {self.name: Block(codes[:, 0] if self._single else codes)}
 
     def _column(self, cells: Cells, index: int) -> NDArray[np.int64]:
-        return cells.map(self.columns[index], lambda text: self._codes[index].get(key(text), 0), np.int64)
+        def code(text: str) -> int:
+            name = name_of(text)
+            if name in self.missing:
+                return 0
+            return self._vocabularies[index].find(name, lambda: self._own_spellings[index]) or 0
+
+        return cells.map(self.columns[index], code, np.int64)
+
+    @cached_property
+    def _own_spellings(self) -> list[Spellings]:
+        texts = self._texts_in(self.columns)
+        return [Spellings(set(map(name_of, texts[column])) - self.missing) for column in self.columns]
 
 
 class _CategoryFit:
@@ -191,10 +287,23 @@ class _CategoryFit:
         self._texts: list[set[str]] = [set() for _ in field.columns]
 
     def add(self, cells: Cells) -> None:
+        self._file = cells.file.name
         for texts, column in zip(self._texts, self._field.columns, strict=True):
             texts.update(cells.texts[column].distinct()[0])
 
     def result(self) -> Fitted:
-        vocabularies = [_in_order(set(map(key, texts)) - self._field.missing) for texts in self._texts]
-        sizes = [len(names) + 1 for names in vocabularies]
-        return {"columns": self._field.names, "vocabularies": vocabularies, "sizes": sizes}
+        listings = list(map(self._listing, self._field.names, self._texts))
+        return {
+            "columns": self._field.names,
+            "vocabularies": [listing["classes"] for listing in listings],
+            "sizes": [len(listing["classes"]) + 1 for listing in listings],
+            SPELLINGS: [listing[SPELLINGS] for listing in listings],
+        }
+
+    def _listing(self, column: str, texts: set[str]) -> Fitted:
+        names = set(map(name_of, texts))
+        spellings = Spellings(names)
+        if mixed := spellings.mixed:
+            raise CacheError(f"{self._file}, column {column!r}: {quoted(mixed[1])} {two_spellings(mixed[0])}")
+        missing = set(map(spellings.shown, self._field.missing))  # -1 takes -1.0 too, unless both are codes.
+        return _listing(_in_order(name for name in names if spellings.shown(name) not in missing))

@@ -7,6 +7,7 @@ from cachecomp.sources.table.cells import Cells
 from cachecomp.store.block import Block
 
 Fitted = dict[str, Any]
+SPELLINGS = "spellings"  # The key for the names of a vocabulary as the fit split spells them. It is not published.
 
 
 class Fit(Protocol):

@@ -33,7 +33,8 @@ class Tokenizer:
             raise CacheError(f"Cannot read the tokenizer {path}: {error.strerror}.") from error
 
     def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(self._json)
+        """Of the file, and of the release of the library that applies it."""
+        return xxhash.xxh3_128_hexdigest(self._json + _library().__version__.encode())
 
     def compile(self, length: int) -> Any:
         """It cuts and pads every text to `length`."""
