@@ -157,5 +157,6 @@ def test_changes_that_work_on_torchvisions_datasets_work_or_fail(built):
     assert cache[0][1] == 10
     with pytest.raises(AttributeError, match="build again"):
         cache.targets = [0] * 40
-    with pytest.raises(AttributeError):
-        cache.transform.transforms.insert(0, T.RandomInvert())
+    cache.transform.transforms.insert(0, T.RandomInvert())
+    with pytest.raises(cachecomp.CacheError, match="build the cache again"):
+        cache[0]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from cachecomp.cache import Sample
 from cachecomp.kernels.cuda.runtime import Cuda
 from cachecomp.loader import delivery
 from cachecomp.loader.checks import refuse_source_sizes
@@ -30,7 +31,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PLACEMENTS = ("auto", "resident", "mapped", "staged")
 
 
-class DataLoader(data.DataLoader[Any]):
+class DataLoader(data.DataLoader[Sample]):
     """A drop-in for torch's DataLoader that slices whole batches from caches. Other datasets load as they do there.
 
     Beyond torch's arguments:
@@ -43,7 +44,7 @@ class DataLoader(data.DataLoader[Any]):
 
     def __init__(
         self,
-        dataset: data.Dataset[Any],
+        dataset: data.Dataset[Sample],
         batch_size: int | None = 1,
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,

@@ -15,7 +15,7 @@ from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.files import Decoder, OwnLoader
 from cachecomp.sources.source import Load, RowSet, Source, digest
 from cachecomp.steps.fingerprint import fingerprint
-from cachecomp.steps.pipeline import Pipeline
+from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import flatten
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
@@ -144,7 +144,9 @@ def from_object(dataset: Any, facts: dict[str, Any]) -> Source | None:
     source = labelled(
         listing, Decoder() if default else OwnLoader(loader, Path if isinstance(samples[0][0], Path) else str), facts
     )
-    source.pipelines = [Pipeline((0,), live=tuple(flatten(transform)), primary=True)]
+    origin = Origin.of(transform, [each.transform for each in folders])
+    source.pipelines = [Pipeline((0,), live=tuple(flatten(transform)), primary=True, origin=origin)]
     if target_transform is not None:
-        source.pipelines.append(Pipeline((1,), live=tuple(flatten(target_transform))))
+        origin = Origin.of(target_transform, [each.target_transform for each in folders])
+        source.pipelines.append(Pipeline((1,), live=tuple(flatten(target_transform)), origin=origin))
     return source

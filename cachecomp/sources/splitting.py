@@ -13,7 +13,7 @@ from cachecomp.errors import CacheError
 from cachecomp.sources.wrapping import wrapped
 from cachecomp.steps import rng
 from cachecomp.steps.fingerprint import fingerprint, held_generators
-from cachecomp.steps.pipeline import Pipeline
+from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import flatten
 from cachecomp.steps.restore import restore
 from cachecomp.store.structure import Key, dissect
@@ -94,6 +94,7 @@ class Stripped:
     def __init__(self, dataset: Any) -> None:
         self.transforms: list[Any] = []
         self._digests: list[str] = []
+        self._copies: dict[int, list[Any]] = {}  # Transforms that equal an earlier one, by its number.
         self._entered: set[int] = set()
         self.dataset, _ = self._strip(dataset)
 
@@ -128,14 +129,20 @@ class Stripped:
         if not any(transform is each for each in self.transforms):
             digest = fingerprint(transform)
             if digest in self._digests:
-                return _Stub(self._digests.index(digest))
+                number = self._digests.index(digest)
+                self._copies.setdefault(number, []).append(transform)
+                return _Stub(number)
             self._digests.append(digest)
             self.transforms.append(transform)
         return _Stub(next(number for number, each in enumerate(self.transforms) if each is transform))
 
     def pipelines(self, uses: list[Use]) -> list[Pipeline]:
-        steps = [tuple(flatten(self.transforms[use.transform])) for use in uses]
-        return [Pipeline(use.members, (), each, keywords=use.keywords) for use, each in zip(uses, steps, strict=True)]
+        pipelines = []
+        for use in uses:
+            transform = self.transforms[use.transform]
+            origin = Origin.of(transform, self._copies.get(use.transform, ()))
+            pipelines.append(Pipeline(use.members, (), tuple(flatten(transform)), keywords=use.keywords, origin=origin))
+        return pipelines
 
     def check(
         self, original: Any, read: Callable[[Any], Any], seed: int, likely: Sequence[Use]

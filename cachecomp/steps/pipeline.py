@@ -15,6 +15,21 @@ from cachecomp.store.structure import Key
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The user's objects behind a pipeline, which they may edit after the build."""
+
+    transforms: tuple[Any, ...] = ()  # Flattened one after the other, they give its steps.
+    copies: tuple[Any, ...] = ()  # Equal to the first of those, which runs in their place.
+    stored: tuple[Any, ...] = ()  # Transforms that ran inside the dataset, as its rows were made.
+
+    @staticmethod
+    def of(transform: Any, copies: Sequence[Any] = ()) -> "Origin":
+        if transform is None:
+            return Origin()
+        return Origin((transform,), tuple(each for each in copies if each is not transform))
+
+
+@dataclass(frozen=True)
 class Pipeline:
     members: tuple[Key, ...]  # The keys in the sample whose values each step is given; none for the whole sample.
     cached: tuple[Step, ...] = ()
@@ -23,6 +38,7 @@ class Pipeline:
     keywords: tuple[str, ...] = ()  # If set, steps take the members by these names and return a dict.
     max_short_side: int | None = None
     companions: tuple[Key, ...] = ()  # Masks and boxes, which join the image for v2 steps and for those alone.
+    origin: Origin = dataclasses.field(default=Origin(), compare=False, repr=False)
 
     def over(self, steps: Sequence[Step]) -> "Pipeline":
         """With the members that these steps need."""
@@ -68,7 +84,8 @@ class Pipeline:
         for order in (steps, moved + rest):
             pairs = list(zip(self.cached, order, strict=False))
             if len(pairs) == len(self.cached) and all(_same(stored, step, on_pil) for stored, step in pairs):
-                return dataclasses.replace(self.over(steps), live=tuple(order[len(pairs) :]))
+                cached = tuple(dataclasses.replace(stored, call=step.call) for stored, step in pairs)
+                return dataclasses.replace(self.over(steps), cached=cached, live=tuple(order[len(pairs) :]))
         stored, given = (
             ", ".join(map(_spelled, each)) or "nothing" for each in (self.cached, steps[: len(self.cached)])
         )
@@ -88,11 +105,13 @@ class Pipeline:
 
     def for_building(self) -> "Pipeline":
         """For pickling: a build's workers run no live step."""
-        return dataclasses.replace(self, live=tuple(dataclasses.replace(step, call=None) for step in self.live))
+        live = tuple(dataclasses.replace(step, call=None) for step in self.live)
+        return dataclasses.replace(self, live=live, origin=Origin())
 
     def record(self) -> PipelineRecord:
         steps: dict[str, Any] = {"cached": _plain(self.cached), "live": _plain(self.live)}
-        return PipelineRecord(**vars(self) | steps)
+        recorded = {name: value for name, value in vars(self).items() if name != "origin"}
+        return PipelineRecord(**recorded | steps)
 
     @staticmethod
     def of(record: PipelineRecord) -> "Pipeline":

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cachecomp.errors import CacheError
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.restore import restore, torchvision_classes
 from cachecomp.steps.step import Api, Step
@@ -33,6 +34,29 @@ class cached:
         return self.step(*args, **kwargs)
 
 
+@dataclass(frozen=True)
+class Placeholder:
+    """Stands in `cache.transform` for a step of the user's own whose code the cache does not have."""
+
+    step: Step
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise CacheError(f"A cache holds no code, so {self.step} cannot be called. Open it with `transform=`.")
+
+
+def parts_of(transform: Any) -> list[Any] | None:
+    """The transforms that a Compose or Sequential runs in turn. None for anything else."""
+    if type(transform) is torch.nn.Sequential:
+        return list(transform)
+    if is_torchvisions(transform) and type(transform) in [torchvision_classes(api)["Compose"] for api in _APIS]:
+        return list(transform.transforms)
+    return None
+
+
+def is_torchvisions(value: Any) -> bool:
+    return str(type(value).__module__).startswith("torchvision.")
+
+
 def flatten(transform: Any) -> list[Step]:
     """The steps of a pipeline. Only exact types are known: a subclass may behave otherwise."""
     if transform is None:
@@ -40,13 +64,12 @@ def flatten(transform: Any) -> list[Step]:
     if isinstance(transform, cached):
         code = fingerprint(transform.step)
         return [Step(_name(transform.step), "user", {"cached": True, "code": code}, transform.step)]
-    if type(transform) is torch.nn.Sequential:
-        return [step for part in transform for step in flatten(part)]
-    if type(transform).__module__.startswith("torchvision."):
-        if type(transform) in [torchvision_classes(api)["Compose"] for api in _APIS]:
-            return [step for part in transform.transforms for step in flatten(part)]
-        if steps := _preset(transform) or _described(transform):
-            return steps
+    if isinstance(transform, Placeholder):
+        return [transform.step]
+    if (parts := parts_of(transform)) is not None:
+        return [step for part in parts for step in flatten(part)]
+    if is_torchvisions(transform) and (steps := _preset(transform) or _described(transform)):
+        return steps
     if not callable(transform):
         raise TypeError(f"A transform must be callable, but {transform!r} is not. Put a list of steps in Compose.")
     return [Step(_name(transform), "user", call=transform)]

@@ -1,0 +1,134 @@
+"""Keeping a cache's pipelines in step with the transform objects that the user can edit."""
+
+import dataclasses
+import functools
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cachecomp.errors import CacheError
+from cachecomp.steps.pipeline import Origin, Pipeline
+from cachecomp.steps.recognise import Placeholder, cached, flatten, is_torchvisions, parts_of
+from cachecomp.steps.restore import restore, torchvision_classes
+from cachecomp.steps.snapshot import Snapshot
+from cachecomp.steps.step import Step
+
+_QUICK_CONTAINERS = 16  # Of a stored step, which may be a whole model.
+_BUILD_AGAIN = "Its results are stored, so undo the edit or build the cache again."
+
+
+class TrackedPipeline:
+    """A pipeline that follows edits to its transforms, and raises for those that would change the stored rows."""
+
+    def __init__(self, pipeline: Pipeline, on_pil: bool, previous: "TrackedPipeline | None" = None) -> None:
+        """`on_pil`: the stored values are PIL images. What `previous` saw of the stored steps still counts."""
+        self.origin, self._on_pil = pipeline.origin, on_pil
+        self.pipeline = dataclasses.replace(pipeline, origin=Origin())
+        self._snapshot = self._take_snapshot()
+        known = {id(step): snapshot for step, snapshot in previous._stored} if previous else {}
+        stored = [*self.origin.stored, *(step.call for step in pipeline.cached if step.call is not None)]
+        self._stored = [(step, known.get(id(step)) or _snapshot_of_stored(step)) for step in stored]
+
+    @property
+    def can_change(self) -> bool:
+        return bool(self.origin.transforms or self._stored)
+
+    def _take_snapshot(self) -> Snapshot:
+        return Snapshot([*self.origin.transforms, *self.origin.copies], _is_described, sys.maxsize)
+
+    def update(self, thorough: bool = False) -> bool:
+        """Takes over any edits, and tells whether there were some."""
+        for step, snapshot in self._stored:
+            if snapshot.differs(thorough):
+                raise CacheError(f"The cached step {type(step).__name__} was edited after the build. {_BUILD_AGAIN}")
+        if not self._snapshot.differs(thorough):
+            return False
+        if any(flatten(copy) != flatten(self.origin.transforms[0]) for copy in self.origin.copies):
+            raise CacheError(
+                "One of several equal transforms was edited after the build, but the cache runs them as one. "
+                "Edit them all alike, or build the cache again."
+            )
+        steps = [step for transform in self.origin.transforms for step in flatten(transform)]
+        try:
+            self.pipeline = self.pipeline.continued(steps, self._on_pil)
+        except CacheError as error:
+            raise CacheError(f"A cached step was edited or moved after the build. {_BUILD_AGAIN} {error}") from None
+        self._snapshot = self._take_snapshot()
+        return True
+
+    def replaced(self, transform: Any) -> "TrackedPipeline":
+        """The same cached steps under another whole pipeline."""
+        pipeline = self.pipeline.continued(flatten(transform), self._on_pil)
+        return self._with(pipeline, Origin.of(transform))
+
+    def through(self, transform: Any) -> "TrackedPipeline":
+        """The same steps, to be edited through `transform` from now on."""
+        return self._with(self.pipeline, Origin((transform,)))
+
+    def _with(self, pipeline: Pipeline, origin: Origin) -> "TrackedPipeline":
+        origin = dataclasses.replace(origin, stored=self.origin.stored)
+        return TrackedPipeline(dataclasses.replace(pipeline, origin=origin), self._on_pil, self)
+
+    def whole(self) -> Any:
+        """The pipeline as one transform: the user's own if there is one, else a new Compose. None if it is empty."""
+        if len(self.origin.transforms) == 1:
+            return self.origin.transforms[0]
+        parts = list(self.origin.transforms) or list(map(_restored, self.pipeline.cached + self.pipeline.live))
+        return torchvision_classes("v2")["Compose"](parts) if parts else None
+
+    def portable_origin(self) -> Origin:
+        """The transforms to pickle, so that a copy of the cache follows the steps that were copied along with it."""
+        stored = {id(step.call): step for step in self.pipeline.cached if step.call is not None}
+        return Origin(tuple(_without_cached_code(each, stored) for each in self.origin.transforms))
+
+
+def check_order(pipelines: Sequence[Pipeline]) -> None:
+    """Refuses live steps that would have to run before the cached steps of a later pipeline."""
+    for place, pipeline in enumerate(pipelines):
+        for later in pipelines[place + 1 :]:
+            if pipeline.live and later.cached and pipeline.overlaps(later):
+                raise CacheError(
+                    f"The step {pipeline.live[0]} would have to run before the cached step {later.cached[0]}. "
+                    "Take it out, or build the cache again."
+                )
+
+
+def _restored(step: Step) -> Any:
+    if step.api == "user" and step.call is None:
+        return Placeholder(step)
+    return cached(restore(step)) if step.args.get("cached") else restore(step)
+
+
+def _without_cached_code(transform: Any, stored: dict[int, Step]) -> Any:
+    """A cached lambda has done its work, and must not keep a cache from being sent to workers."""
+    if isinstance(transform, cached) and id(transform.step) in stored:
+        return Placeholder(dataclasses.replace(stored[id(transform.step)], call=None))
+    parts = parts_of(transform) or []
+    portable = [_without_cached_code(part, stored) for part in parts]
+    if all(new is old for new, old in zip(portable, parts, strict=True)):
+        return transform
+    return torchvision_classes("v2")["Compose"](portable)
+
+
+def _is_described(value: Any) -> bool:
+    """Whether Steps copy its attributes. The user's own live steps are called as they are, so edits just work."""
+    return is_torchvisions(value) or type(value) in (torch.nn.Sequential, torch.nn.ModuleList)
+
+
+def _snapshot_of_stored(step: Any) -> Snapshot:
+    packages = {"torchvision", "__main__", _package(step), _package(getattr(step, "__self__", step))} - {"builtins"}
+
+    def enters(value: Any) -> bool:
+        """Leaves out loggers, pools and the like, which change by themselves."""
+        if isinstance(value, functools.partial | types.MethodType | types.SimpleNamespace):
+            return True
+        return callable(value) or dataclasses.is_dataclass(value) or _package(value) in packages
+
+    return Snapshot([step], enters, _QUICK_CONTAINERS)
+
+
+def _package(value: Any) -> str:
+    return str(type(value).__module__).partition(".")[0]
