@@ -9,20 +9,27 @@ from cachecomp.text import counted
 @click.command()
 @click.argument("cache")
 def verify(cache: str) -> None:
-    """Check every shard of CACHE, one split or a folder of them, against its checksum."""
+    """Check every file of CACHE, one split or a folder of them: manifests, shards and their headers."""
     from pathlib import Path
 
-    from cachecomp.store import pull
-    from cachecomp.store.generation import GENERATIONS, splits_in
+    from cachecomp.store.files import GENERATIONS
     from cachecomp.store.location import location
+    from cachecomp.store.splits import splits_in
+    from cachecomp.store.verify import verify
 
-    where, bad = location(cache), 0
+    where, bad, refusals = location(cache), 0, []
     for split in splits_in(where) if isinstance(where, Path) else [where]:
-        manifest, damaged = pull.verify(split)
-        for shard in damaged:
-            click.echo(f"damaged: {split}/{GENERATIONS}/{manifest.generation}/{shard.path}")
+        try:
+            manifest, damaged = verify(split)
+        except CacheError as error:  # The other splits are still worth checking.
+            refusals.append(str(error))
+            continue
+        for path in damaged:
+            click.echo(f"damaged: {split}/{GENERATIONS}/{manifest.generation}/{path}")
         if not damaged:
             click.echo(f"{split}: {counted(len(manifest.shards), 'shard')}, all intact")
         bad += len(damaged)
     if bad:
-        raise CacheError(f"{counted(bad, 'shard')} damaged. Build the cache again: only what is damaged is redone.")
+        refusals.append(f"{counted(bad, 'file')} damaged. Build the cache again: only what is damaged is redone.")
+    if refusals:
+        raise CacheError("\n".join(dict.fromkeys(refusals)))

@@ -3,23 +3,21 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, overload
 
 from cachecomp.cache import Cache
-from cachecomp.compiler.build import Say, build_source, check
+from cachecomp.compiler.build import Built, Request, Say, build_splits, check
 from cachecomp.compiler.plan import OnError, Options, Plan, working_output
 from cachecomp.compiler.recipe import Recipe
 from cachecomp.compiler.report import plan_lines
 from cachecomp.errors import CacheError
 from cachecomp.sources.dataset import from_dataset
 from cachecomp.sources.source import Source
-from cachecomp.sources.splitting import CannotSplit
 from cachecomp.steps import rng
-from cachecomp.steps.watch import IsRandom
-from cachecomp.store.location import Location, location
+from cachecomp.store.location import location
 from cachecomp.store.manifest import Compression, Format
 from cachecomp.store.output import is_cache, refuse_foreign
 
@@ -84,19 +82,24 @@ def build(
     if output is None:
         raise CacheError("build(dataset, output) needs the folder to write the cache to.")
     with rng.kept():
-        source = from_dataset(dataset, version)
-        return _build(source, lambda: from_dataset(dataset, version, False), location(output), options, _to_stderr)
+        unsplit = functools.partial(from_dataset, dataset, version, False)
+        request = Request(from_dataset(dataset, version), unsplit, location(output), options)
+        return build_splits([request], _to_stderr)[0].cache
 
 
 def build_recipe(path: AnyPath, base: Options, say: Say) -> dict[str, Cache]:
     with rng.kept():
         recipe, sources = read_recipe(path)
-        return {name: build_split(recipe, name, source, base, say) for name, source in sources.items()}
+        return {name: built.cache for name, built in build_sources(recipe, sources, base, say).items()}
 
 
-def build_split(recipe: Recipe, name: str, source: Source, base: Options, say: Say) -> Cache:
-    unsplit = functools.partial(recipe.source, name, split_transforms=False)
-    return _build(source, unsplit, recipe.location(name), recipe.options(name, base), say)
+def build_sources(recipe: Recipe, sources: Mapping[str, Source], base: Options, say: Say) -> dict[str, Built]:
+    """Build these splits of a recipe as one set."""
+    requests = []
+    for name, source in sources.items():
+        unsplit = functools.partial(recipe.source, name, split_transforms=False)
+        requests.append(Request(source, unsplit, recipe.location(name), recipe.options(name, base)))
+    return dict(zip(sources, build_splits(requests, say, is_recipe=True), strict=True))
 
 
 def plan_recipe(path: AnyPath, say: Say) -> None:
@@ -118,18 +121,6 @@ def read_recipe(path: AnyPath) -> tuple[Recipe, dict[str, Source]]:
         for name in recipe.splits:
             refuse_foreign(output / name)
     return recipe, {name: recipe.source(name) for name in recipe.splits}
-
-
-def _build(source: Source, unsplit: Callable[[], Source], root: Location, options: Options, say: Say) -> Cache:
-    try:
-        return build_source(source, root, options, say)
-    except CannotSplit as error:  # The samples that were checked beforehand did not show it.
-        say(f"  {error}, so its transform is stored with the rest")
-        return build_source(unsplit(), root, options, say)
-    except IsRandom as error:
-        if source.unsplit_because:
-            raise CacheError(f"{error} Its transform could not be taken out: {source.unsplit_because}.") from None
-        raise
 
 
 def _to_stderr(text: str) -> None:

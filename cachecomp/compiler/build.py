@@ -1,11 +1,16 @@
-"""Bringing one cache up to date with its source."""
+"""Bringing a cache, or a recipe's set of splits, up to date: lock, plan, stage, commit."""
 
+import contextlib
 import errno
+import functools
+import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from cachecomp.cache import Cache
@@ -18,41 +23,74 @@ from cachecomp.compiler.stock import parts_of
 from cachecomp.compiler.task import name_of
 from cachecomp.errors import CacheError
 from cachecomp.sources.source import UNVOUCHED, Source
+from cachecomp.sources.splitting import CannotSplit
+from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
-from cachecomp.store import integrity
+from cachecomp.steps.watch import IsRandom
+from cachecomp.store import integrity, sealed
+from cachecomp.store.commit import commit
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location
+from cachecomp.store.manifest import FORMAT_VERSION, Manifest
 from cachecomp.store.output import Output
 from cachecomp.store.push import Destination
-from cachecomp.store.remote import Remote
 from cachecomp.store.structure import field_names
+from cachecomp.store.target import Target
 from cachecomp.text import counted, duration, size_text
 
 Say = Callable[[str], None]
 _SMALLER = "free some space, choose another output, or store less with max_short_side or an earlier Resize"
+_LONGEST_REASON = 1000
 
 
-def build_source(source: Source, where: Location, options: Options, say: Say) -> Cache:
-    started = time.perf_counter()
+class Request(NamedTuple):
+    """One split to build."""
+
+    source: Source
+    unsplit: Callable[[], Source]  # The same with its transform left in, should taking it out prove unsound.
+    where: Location
+    options: Options
+
+
+class Built(NamedTuple):
+    cache: Cache
+    seconds: float
+
+
+class _Staged(NamedTuple):
+    generation: Generation
+    stored: Manifest  # As readers will find it, which differs from a local copy's.
+    pipelines: Sequence[Pipeline]
+    is_new: bool
+    seconds: float
+
+
+def build_splits(requests: Sequence[Request], say: Say, is_recipe: bool = False) -> list[Built]:
+    """Bring the splits up to date. Readers see all of the new generations, or none."""
+    targets = [_target(request) for request in requests]
+    with contextlib.ExitStack() as stack:
+        just_built = _lock(targets, stack, say)
+        staged = {}
+        for request, target in zip(requests, targets, strict=True):
+            with _failing_clearly(target.where):
+                staged[target] = _stage(request, target, just_built[target], say)
+        others = _commit(staged, is_recipe)
+    for target, each in staged.items():
+        manifest = each.generation.manifest
+        outcome = f"built in {duration(each.seconds)}" if each.is_new else "up to date"
+        size = size_text(sum(shard.size for shard in manifest.shards))
+        headline = f"{target.where}: {outcome}, {counted(manifest.rows, 'sample')}, {size}"
+        say("\n".join([headline, *result_lines(manifest)]))
+    for name in others:
+        place = targets[0].files.relative(f"../{name}").place()
+        say(f"{place}: not in this recipe, and left as it was; it is refused if the labels that it shared have changed")
+    return [Built(Cache(each.generation, each.pipelines), each.seconds) for each in staged.values()]
+
+
+@contextlib.contextmanager
+def _failing_clearly(where: Location) -> Iterator[None]:
     try:
-        output = working_output(where, options)
-        is_copy = options.compression or not isinstance(where, Path)
-        destination = Destination(Remote(where), options.compression) if is_copy else None
-        seen = _current_name(output)
-        with output.lock(lambda: say(f"{where}: waiting for another build")):
-            # Every rank of a job may call this at once. What one has just built needs no vouching for the others.
-            just_built = _current_name(output) != seen
-            if destination:
-                destination.bring(output)
-            plan = Plan(source, where, output, options)
-            if plan.previous and (plan.is_current or (just_built and plan.changes == [UNVOUCHED] and not plan.damaged)):
-                generation = plan.previous
-            else:
-                generation = _rebuild(plan, say)
-            if output.writable:
-                _keep_house(plan, generation)
-            if destination:
-                destination.publish(generation)
+        yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise CacheError(
@@ -60,40 +98,113 @@ def build_source(source: Source, where: Location, options: Options, say: Say) ->
                 f"are kept: {_SMALLER}, then build again."
             ) from error
         raise CacheError(f"Cannot build {where}: {error}.") from error
-    manifest = generation.manifest
-    outcome = "up to date" if generation is plan.previous else f"built in {duration(time.perf_counter() - started)}"
-    size = size_text(sum(shard.size for shard in manifest.shards))
-    say("\n".join([f"{where}: {outcome}, {counted(manifest.rows, 'sample')}, {size}", *result_lines(manifest)]))
-    return Cache(generation, plan.pipelines)
 
 
-def _keep_house(plan: Plan, generation: Generation) -> None:
+def _target(request: Request) -> Target:
+    where, options = request.where, request.options
+    with _failing_clearly(where):
+        output = working_output(where, options)
+        if options.compression or not isinstance(where, Path):
+            return Destination(where, output, options.compression)
+        return Target(where, output)
+
+
+def _lock(targets: Sequence[Target], stack: contextlib.ExitStack, say: Say) -> dict[Target, bool]:
+    """Lock each target. Returns for each whether another build has published to it while this one waited."""
+    seen = {}
+    for target in targets:
+        with _failing_clearly(target.where):
+            seen[target] = _current_name(target.output)
+    just_built = {}
+    # In one order, so that two builds never each hold a lock that the other waits for.
+    for target in sorted(targets, key=lambda target: os.fspath(target.output.root)):
+        with _failing_clearly(target.where):
+            stack.enter_context(target.lock(functools.partial(say, f"{target.where}: waiting for another build")))
+            just_built[target] = _current_name(target.output) != seen[target]
+    return just_built
+
+
+def _current_name(output: Output) -> str | None:
+    current = output.published()
+    return current.generation if current else None
+
+
+def _stage(request: Request, target: Target, just_built: bool, say: Say) -> _Staged:
+    """Put an up-to-date generation in the target, where readers do not see it yet."""
+    started = time.perf_counter()
+    target.prepare()
+    try:
+        plan, generation = _update(request.source, request, target, just_built, say)
+    except CannotSplit as error:  # The samples that were checked beforehand did not show it.
+        say(f"  {error}, so its transform is stored with the rest")
+        plan, generation = _update(request.unsplit(), request, target, just_built, say)
+    except IsRandom as error:
+        if because := request.source.unsplit_because:
+            raise CacheError(f"{error} Its transform could not be taken out: {because}.") from None
+        raise
+    if target.output.writable:
+        _keep_notes(plan, generation)
+    stored = target.store(generation)
+    return _Staged(generation, stored, plan.pipelines, generation is not plan.previous, time.perf_counter() - started)
+
+
+def _update(source: Source, request: Request, target: Target, just_built: bool, say: Say) -> tuple[Plan, Generation]:
+    plan = Plan(source, request.where, target.output, request.options)
+    # Every rank of a job may call this at once. What one has just built needs no vouching for the others.
+    if plan.previous and (plan.is_current or (just_built and plan.changes == [UNVOUCHED] and not plan.damaged)):
+        is_old_format = plan.previous.manifest.format_version < FORMAT_VERSION
+        if not (is_old_format and target.is_writable()):
+            return plan, plan.previous
+    target.require_writable()
+    return plan, _rebuild(plan, target.published(), say)
+
+
+def _commit(staged: dict[Target, _Staged], is_recipe: bool) -> list[str]:
+    """Publish all splits, then clear out what they replace. Returns the caches beside them that were not built."""
+    with _failing_clearly(next(iter(staged)).where):
+        others = commit({target: each.stored for target, each in staged.items()}, is_recipe)
+    for target, each in staged.items():
+        with _failing_clearly(target.where):
+            target.finish(each.generation)
+    return others
+
+
+def _keep_notes(plan: Plan, generation: Generation) -> None:
     for work in plan.work.values():
         if work.inventory:
             work.inventory.save()
     integrity.note_intact(generation)
-    plan.output.tidy(keep=generation.manifest.generation)
 
 
-def _current_name(output: Output) -> str | None:
-    current = output.current()
-    return current.manifest.generation if current else None
-
-
-def _rebuild(plan: Plan, say: Say) -> Generation:
-    output = plan.output
-    if not output.writable:
-        raise CacheError(f"{output.root} needs building, but cannot be written to. Choose another output.")
+def _rebuild(plan: Plan, published: Manifest | None, say: Say) -> Generation:
     _clear_staging(plan)
     say("\n".join(plan_lines(plan)))
     check(plan)
     pieces = make_pieces(plan, say)
     assembly, manifest = assemble(plan, pieces, _columns(plan))
     _refuse_loss(plan, manifest.rows)
-    output.publish(assembly.folder, manifest)
+    # The previous generation may be one that a stopped build never committed.
+    replaced = published or (plan.previous.manifest if plan.previous else None)
+    origin = (replaced.origin or replaced.generation) if replaced else manifest.generation
+    manifest = msgspec.structs.replace(manifest, replaces=replaced.generation if replaced else None, origin=origin)
+    generation = plan.output.add(assembly.folder, _within_limits(manifest, plan.where))
     if plan.previous:
         plan.previous.close()
-    return Generation(output.root)
+    plan.output.remove_unread(manifest.generation, manifest.replaces or "")
+    return generation
+
+
+def _within_limits(manifest: Manifest, where: Location) -> Manifest:
+    """The manifest as one that readers accept."""
+    skipped = [msgspec.structs.replace(each, reason=each.reason[:_LONGEST_REASON]) for each in manifest.skipped]
+    manifest = msgspec.structs.replace(manifest, skipped=skipped)
+    if what := sealed.excess(manifest.to_json()):
+        raise CacheError(
+            f"The manifest of {where} would be one that {what}, with {counted(len(skipped), 'skipped sample')} and "
+            f"{counted(len(manifest.shards), 'shard')}. Take the bad samples out of the source, or use smaller "
+            "vocabularies or less nesting, then build again: the finished shards are kept."
+        )
+    return manifest
 
 
 def _clear_staging(plan: Plan) -> None:
@@ -153,8 +264,11 @@ def check(plan: Plan) -> None:
 
 
 def _refuse_loss(plan: Plan, rows: int) -> None:
-    if plan.previous and not plan.options.force and rows < plan.previous.manifest.rows / 2:
+    if plan.previous is None or plan.options.force:
+        return
+    before = (plan.output.published() or plan.previous.manifest).rows
+    if rows < before / 2:
         raise CacheError(
-            f"Rebuilding {plan.where} would leave {rows:,} of its {plan.previous.manifest.rows:,} samples. "
+            f"Rebuilding {plan.where} would leave {rows:,} of its {before:,} samples. "
             "Is all of the source mounted? If this is meant, use --force (force=True in Python)."
         )

@@ -8,11 +8,10 @@ import weakref
 from pathlib import Path
 
 from cachecomp.errors import CacheError
-from cachecomp.store.manifest import MANIFEST, Field, Manifest, parse
-from cachecomp.store.mapped import MappedField, damage
+from cachecomp.store.files import GENERATIONS, READ_FLAGS, Damaged
+from cachecomp.store.manifest import MANIFEST, Field, Manifest
+from cachecomp.store.mapped import MappedField
 from cachecomp.store.shards import HEADER
-
-GENERATIONS = "generations"
 
 
 def try_lock(descriptor: int, exclusive: bool) -> bool:
@@ -29,47 +28,29 @@ def try_lock(descriptor: int, exclusive: bool) -> bool:
     return True
 
 
-def splits_in(folder: Path) -> list[Path]:
-    """The caches in a recipe's output, or else the folder itself."""
-    inside = [] if (folder / MANIFEST).exists() else sorted(each.parent for each in folder.glob(f"*/{MANIFEST}"))
-    return inside or [folder]
-
-
-def read_manifest(folder: Path) -> Manifest:
-    try:
-        return parse((folder / MANIFEST).read_bytes(), folder / MANIFEST)
-    except (FileNotFoundError, NotADirectoryError):
-        splits = ", ".join(str(each) for each in splits_in(folder) if each != folder)
-        remedy = f"Name one of its splits: {splits}." if splits else "Build it first."
-        raise CacheError(f"There is no cache at {folder}. {remedy}") from None
+def hold(root: Path, manifest: Manifest | None) -> "Generation | None":
+    """The manifest's generation, or None if it is gone."""
+    with contextlib.suppress(CacheError):
+        return Generation(root, manifest) if manifest else None
+    return None
 
 
 class Generation:
-    def __init__(self, root: Path, name: str | None = None) -> None:
-        """The current generation of the cache at `root`, or the named one. No shard is looked at yet."""
-        self.root = root = root.resolve()
-        self.location: Path | str = root  # Where users know it; this may be the local copy of that.
-        manifest = read_manifest(root)
-        while not self._hold(name or manifest.generation):
-            if name:
-                raise CacheError(f"{root} was rebuilt since this Cache was pickled. Open it again.")
-            previous, manifest = manifest, read_manifest(root)  # A build may have replaced it just now.
-            if manifest.generation == previous.generation:
-                raise damage(self.folder / MANIFEST, "is missing")
-        self.manifest = manifest if name in (None, manifest.generation) else read_manifest(self.folder)
-        self.header = HEADER[self.manifest.format]
-
-    def _hold(self, name: str) -> bool:
-        self.folder = self.root / GENERATIONS / name
+    def __init__(self, root: Path, manifest: Manifest) -> None:
+        """A generation of the cache at `root`. No shard is looked at yet."""
+        self.root, self.manifest = root.resolve(), manifest
+        self.location: Path | str = self.root  # Where users know it; this may be the local copy of that.
+        self.folder = self.root / GENERATIONS / manifest.generation
+        self.header = HEADER[manifest.format]
         if self.folder.resolve() != self.folder:
-            raise damage(self.folder, "leads outside the cache")
-        with contextlib.suppress(FileNotFoundError):
-            descriptor = os.open(self.folder / MANIFEST, os.O_RDONLY)
+            raise Damaged.at(self.folder, "leads outside the cache")
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            descriptor = os.open(self.folder / MANIFEST, READ_FLAGS)
             if try_lock(descriptor, exclusive=False) and (self.folder / MANIFEST).exists():
                 self.close = weakref.finalize(self, os.close, descriptor)
-                return True
+                return
             os.close(descriptor)
-        return False
+        raise Damaged.at(self.folder / MANIFEST, "is missing")
 
     def map(self, field: Field) -> MappedField:
         return MappedField(self.folder, field, self.header, self.manifest.rows_of(field))

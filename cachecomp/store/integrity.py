@@ -6,16 +6,18 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
 from cachecomp.errors import CacheError
 from cachecomp.machine import cores
+from cachecomp.store import zarr
+from cachecomp.store.files import WORK, LocalFiles, make_way, read_note
+from cachecomp.store.frames import Frame, frames_of
 from cachecomp.store.generation import Generation
 from cachecomp.store.manifest import Shard
 from cachecomp.store.mapped import open_shard
+from cachecomp.store.shards import HEADER
 
-WORK = ".cachecomp"  # The build's own folder within a cache. Readers never look at it.
 _CHECKED = f"{WORK}/checked"
 
 
@@ -29,46 +31,50 @@ def checksum_holds(path: str, offset: int, size: int, checksum: str) -> bool:
     return digest.hexdigest() == checksum
 
 
-def _is_intact(generation: Generation, shard: Shard) -> bool:
-    path = str(generation.folder / shard.path)
+def is_intact(folder: Path, frame: Frame) -> bool:
+    """Whether every byte of a shard's file is right."""
+    shard, offset = frame.shard, HEADER[frame.format]
     try:
-        with open(open_shard(generation.folder, shard, generation.header), "rb") as file:
-            if generation.header:
-                np.lib.format.read_magic(file)
-                shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
-                if fortran or np.prod(shape) * dtype.itemsize != shard.size:
-                    return False
-    except (CacheError, ValueError, SyntaxError):
+        os.close(open_shard(folder, shard, offset))
+    except CacheError:
         return False
-    return checksum_holds(path, generation.header, shard.size, shard.checksum)
+    return frame.holds(folder) and checksum_holds(str(folder / shard.path), offset, shard.size, shard.checksum)
 
 
 def damaged(generation: Generation, shards: Iterable[Shard]) -> list[Shard]:
-    shards = list(shards)
+    paths = {shard.path for shard in shards}
+    frames = [frame for frame in frames_of(generation.manifest) if frame.shard.path in paths] if paths else []
     with ThreadPoolExecutor(cores()) as threads:
-        intact = list(threads.map(lambda shard: _is_intact(generation, shard), shards))
-    return [shard for shard, holds in zip(shards, intact, strict=True) if not holds]
+        intact = list(threads.map(lambda frame: is_intact(generation.folder, frame), frames))
+    return [frame.shard for frame, holds in zip(frames, intact, strict=True) if not holds]
 
 
-def _signature(folder: Path, shard: Shard) -> str:
+def damaged_metadata(generation: Generation) -> dict[str, bytes]:
+    """What each of Zarr's metadata files that is damaged should hold, by its path."""
+    manifest, folder = generation.manifest, LocalFiles(generation.folder)
+    expected = zarr.metadata_from(manifest, generation.folder)
+    return {path: data for path, data in expected.items() if not zarr.is_intact(manifest, folder, path, data)}
+
+
+def _signature(folder: Path, shard: Shard) -> bytes:
     """Leaves out ctime, which each new hard link changes."""
     try:
         stat = os.lstat(os.path.join(folder, shard.path))
     except OSError:
-        return "missing"
-    return f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{shard.checksum}"
+        return b"missing"
+    return f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{shard.checksum}".encode()
 
 
 def touched(generation: Generation) -> list[Shard]:
-    """The shards that were written to, replaced or copied since a build last knew them to be intact."""
-    checked = set()
-    with contextlib.suppress(FileNotFoundError):
-        checked = set((generation.root / _CHECKED).read_text().split()) - {"missing"}
-    return [shard for shard in generation.manifest.shards if _signature(generation.folder, shard) not in checked]
+    """The shards with a wrong frame, and those written to, replaced or copied since a build knew them to be intact."""
+    folder, frames = generation.folder, frames_of(generation.manifest)
+    checked = set(read_note(generation.root / _CHECKED, 1024 * len(frames) + (1 << 20)).split()) - {b"missing"}
+    return [each.shard for each in frames if _signature(folder, each.shard) not in checked or not each.holds(folder)]
 
 
 def note_intact(generation: Generation, but: Iterable[Shard] = ()) -> None:
     bad = {shard.path for shard in but}
     intact = [_signature(generation.folder, shard) for shard in generation.manifest.shards if shard.path not in bad]
     with contextlib.suppress(OSError):  # The note only saves time, and the cache may be read-only.
-        (generation.root / _CHECKED).write_text("\n".join(intact))
+        make_way(generation.root / _CHECKED)
+        (generation.root / _CHECKED).write_bytes(b"\n".join(intact))

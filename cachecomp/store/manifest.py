@@ -1,14 +1,17 @@
 """The manifest: all that is known about one generation of a cache. docs/format.md describes it."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
-from cachecomp.errors import CacheError
+from cachecomp.store import sealed
+from cachecomp.store.files import Damaged
 from cachecomp.store.leaf import DTYPES, Leaf
+from cachecomp.store.sealed import NewerFormat
 from cachecomp.store.structure import Key, Node, field_names
 
 FORMAT_VERSION = 2
@@ -18,14 +21,18 @@ Compression = Literal["zstd"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**48)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**48)]
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
+_LONGEST_PATH = 200
+_MOST_DIMENSIONS = 63  # numpy allows one more, for the rows.
+_PATH = re.compile(rf"{_NAME}(/{_NAME})*")
+Name = Annotated[str, msgspec.Meta(pattern=rf"^{_NAME}$", max_length=_LONGEST_PATH)]
 
 
-class Record(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    pass
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
+    """A key that a later release adds may change what the others mean, so none is ignored."""
 
 
 class Shard(Record, frozen=True, kw_only=True):
-    path: Annotated[str, msgspec.Meta(pattern=rf"^{_NAME}(/{_NAME})*$")]  # Within the generation's folder.
+    path: Annotated[str, msgspec.Meta(max_length=_LONGEST_PATH)]  # Within the generation's folder.
     size: Count  # Of the rows' bytes, without header or padding.
     checksum: str
 
@@ -76,9 +83,9 @@ class Made(Record, frozen=True, kw_only=True):
     rotated: Count = 0
 
 
-class Manifest(Record, frozen=True, kw_only=True):
+class Manifest(sealed.Sealed, frozen=True, kw_only=True):
     format_version: int
-    generation: Annotated[str, msgspec.Meta(pattern=rf"^{_NAME}$")]
+    generation: Name
     format: Format
     rows: Positive
     sample: Node
@@ -87,7 +94,8 @@ class Manifest(Record, frozen=True, kw_only=True):
     pipelines: list[PipelineRecord]
     identity: dict[str, str]
     compression: Compression | None = None
-    replaces: Annotated[str, msgspec.Meta(pattern=rf"^{_NAME}$")] | None = None  # The generation before it.
+    replaces: Name | None = None  # The generation before it.
+    origin: Name | None = None  # The first in its line, which tells a rebuilt cache from one deleted and built anew.
     made: dict[str, Made] = {}
     classes: list[Any] | None = None
     class_to_idx: list[tuple[Any, int]] | None = None
@@ -109,40 +117,72 @@ class Manifest(Record, frozen=True, kw_only=True):
         return field.rows or self.rows
 
     def to_json(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
+        return sealed.encode(self, seal=self.format_version > 1)
 
 
-class NewerFormat(CacheError):
-    """A cache that this release must neither read nor replace."""
+class Claim(msgspec.Struct):
+    """What a manifest of any version says of itself."""
 
-
-class _Versioned(msgspec.Struct):
     format_version: int
+    generation: str = ""
 
 
-def parse(data: bytes, origin: Path | str) -> Manifest:
-    """A manifest whose every claim is in bounds."""
+def claimed(data: bytes, place: Path | str) -> Claim:
+    sealed.check_limits(data, place)
+    return sealed.decode(data, Claim, place)
+
+
+def is_name(text: str) -> bool:
+    return len(text) <= _LONGEST_PATH and re.fullmatch(_NAME, text) is not None
+
+
+def parse(data: bytes, place: Path | str) -> Manifest:
+    """A manifest whose checksum holds, and whose every claim is in bounds."""
+    version = claimed(data, place).format_version
+    if version > FORMAT_VERSION:
+        raise NewerFormat.at(place, f"it has format version {version}, and this one reads up to {FORMAT_VERSION}")
+    if version != 1 and not sealed.is_sealed(data):
+        raise Damaged.at(place, "fails its checksum")
+    manifest = sealed.decode(data, Manifest, place)
+    if version > 1 and (unknown := _unknown(manifest)):
+        raise NewerFormat.at(place, f"it has {unknown[:100]}")
     try:
-        version = msgspec.json.decode(data, type=_Versioned).format_version
-        if version > FORMAT_VERSION:
-            raise NewerFormat(
-                f"{origin} has format version {version}, but this cachecomp reads up to {FORMAT_VERSION}. "
-                "Upgrade cachecomp."
-            )
-        manifest = msgspec.json.decode(data, type=Manifest)
-        for name in [*field_names(manifest.sample), *filter(None, [manifest.targets])]:
-            _require(name in manifest.fields, f"there is no field {name!r}")
-        for name, field in manifest.fields.items():
-            _require(field.rows is None, f"{name!r} is part of the sample, yet has a length of its own")
-        for name, field in (*manifest.fields.items(), *manifest.extras.items()):
-            _check(name, field, manifest.rows_of(field))
-    except (msgspec.MsgspecError, ValueError) as error:
-        raise CacheError(f"{origin} is not a valid manifest: {error}. Build the cache again.") from None
-    return manifest
+        _require(version > 1 or manifest.checksum is None, "its format version is wrong")
+        _check_all(manifest)
+    except ValueError as error:
+        raise Damaged.at(place, f"is not valid ({str(error)[:300]})") from None
+    return msgspec.structs.replace(manifest, checksum=None)  # So that it equals the manifest that was written.
+
+
+def _unknown(manifest: Manifest) -> str | None:
+    """What this release does not know, among the parts that decoding leaves unchecked."""
+    for field in manifest.arrays:
+        if field.leaf.dtype not in DTYPES:
+            return f"the dtype {field.leaf.dtype!r}"
+    for pipeline in manifest.pipelines:
+        for step in (*pipeline.cached, *pipeline.live):
+            if keys := step.keys() - {"name", "api", "args"}:
+                return f"a step with the key {min(keys)!r}"
+    return None
+
+
+def _check_all(manifest: Manifest) -> None:
+    _require(bool(manifest.fields), "it has no fields")
+    nodes = [manifest.sample, *(made.node for made in manifest.made.values())]
+    for name in [*(name for node in nodes for name in field_names(node)), *filter(None, [manifest.targets])]:
+        _require(name in manifest.fields, f"there is no field {name!r}")
+    for name, field in manifest.fields.items():
+        _require(field.rows is None, f"{name!r} is part of the sample, yet has a length of its own")
+    for name, field in (*manifest.fields.items(), *manifest.extras.items()):
+        _check(name, field, manifest.rows_of(field))
+    paths = [shard.path for shard in manifest.shards]
+    _require(len(set(paths)) == len(paths), "two shards have the same path")
+    _require(all(map(_PATH.fullmatch, paths)), "a shard's path leads out of its generation")
 
 
 def _check(name: str, field: Field, rows: int) -> None:
     _require(field.leaf.dtype in DTYPES, f"{name!r} has the unknown dtype {field.leaf.dtype!r}")
+    _require(len(field.shape) <= _MOST_DIMENSIONS, f"{name!r} has too many dimensions")
     _require(len(field.shards) == -(-rows // field.shard_rows), f"the shards of {name!r} do not hold {rows} rows")
     if index := field.index:
         form = (index.leaf.dtype, index.shape, index.shard_rows, index.rows, index.index)
@@ -150,9 +190,11 @@ def _check(name: str, field: Field, rows: int) -> None:
         _require(form == expected, f"{name!r} has a wrong index")
         return _check(name, index, rows)
     _require(all(field.shape), f"{name!r} has unequal rows but no index")
+    row_size = field.row_size
     for number, shard in enumerate(field.shards):
-        size = min(field.shard_rows, rows - number * field.shard_rows) * field.row_size
-        _require(size == shard.size, f"rows of shape {field.shape} take {size} bytes but {shard.path} has {shard.size}")
+        size = min(field.shard_rows, rows - number * field.shard_rows) * row_size
+        if size != shard.size:
+            raise ValueError(f"rows of shape {field.shape} take {size} bytes but {shard.path} has {shard.size}")
 
 
 def _require(holds: bool, otherwise: str) -> None:

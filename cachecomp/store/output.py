@@ -1,7 +1,6 @@
-"""The folder that a build writes to: claiming it, publishing a generation in it, and clearing out old ones."""
+"""The folder that a build writes to: claiming it, adding a generation to it, and clearing out old ones."""
 
 import contextlib
-import errno
 import os
 import shutil
 import sys
@@ -11,21 +10,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from cachecomp.errors import CacheError
-from cachecomp.store.generation import GENERATIONS, Generation, read_manifest, try_lock
-from cachecomp.store.integrity import WORK
-from cachecomp.store.manifest import MANIFEST, Manifest, NewerFormat, parse
+from cachecomp.store import splits, twins
+from cachecomp.store.files import GENERATIONS, PARTIAL, READ_ONLY, WORK, LocalFiles, flush, make_way, read_note
+from cachecomp.store.generation import Generation, hold, try_lock
+from cachecomp.store.manifest import MANIFEST, Manifest, parse
 from cachecomp.store.zarr import metadata_paths
 
-_READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", ".gitkeep"}
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", ".gitkeep", splits.FOLDER}
+_LATEST = f"{WORK}/latest"  # The name of the generation that was added last, whether it was committed or not.
 
 
 def is_cache(folder: Path) -> bool:
     """Whether cachecomp has written, or begun to write, a cache here."""
-    try:
-        return (folder / WORK).is_dir() or bool(read_manifest(folder))
-    except CacheError as error:
-        return isinstance(error, NewerFormat)
+    return (folder / WORK).is_dir() or twins.holds_manifest(LocalFiles(folder))
 
 
 def refuse_foreign(folder: Path, ours: Callable[[Path], bool] = lambda entry: False) -> None:
@@ -49,44 +46,35 @@ class Output:
     def __init__(self, root: Path) -> None:
         refuse_foreign(root)
         self.root = root.resolve()
+        self.files = LocalFiles(self.root)
         self.work = self.root / WORK
         self.staging = self.work / "staging"
         self.writable = False
+        self.start: Manifest | None = None  # What a build starts from, if not from the published generation.
         self._flusher = ThreadPoolExecutor(1)
         self._flushes: list[Future[None]] = []
 
+    def published(self) -> Manifest | None:
+        return twins.sound_root(self.files)
+
+    def latest(self) -> str:
+        return read_note(self.root / _LATEST, 255).decode(errors="replace")
+
     def current(self) -> Generation | None:
-        """None if there is none that a build could take rows from."""
-        try:
-            generation = Generation(self.root)
-            return None if generation.manifest.compression else generation
-        except NewerFormat:
-            raise
-        except CacheError:
-            return None
+        """The generation that a build can take rows from, if there is one."""
+        manifest = self.start or self.published()
+        return None if manifest and manifest.compression else hold(self.root, manifest)
 
     @contextlib.contextmanager
     def lock(self, on_wait: Callable[[], None]) -> Iterator[None]:
         """Keep other builds out. A read-only cache needs no lock to be found up to date."""
-        import filelock
-
-        lock = filelock.FileLock(self.work / "lock")
-        try:
-            self.work.mkdir(parents=True, exist_ok=True)
+        with locked(self.work, on_wait) as self.writable:
+            if self.writable and (self.staging.is_symlink() or not self.staging.is_dir()):
+                self.staging.unlink(missing_ok=True)
             try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
-                on_wait()
-                lock.acquire()
-            self.writable = True
-        except OSError as error:
-            if error.errno not in _READ_ONLY:
-                raise
-        try:
-            yield
-        finally:
-            self._flusher.shutdown(cancel_futures=True)
-            lock.release()
+                yield
+            finally:
+                self._flusher.shutdown(cancel_futures=True)
 
     def scratch(self, prefix: str = "scratch") -> Path:
         """A new name in the staging folder."""
@@ -97,19 +85,18 @@ class Output:
         return shutil.disk_usage(next(each for each in (self.root, *self.root.parents) if each.exists())).free
 
     def flush_soon(self, path: Path | str) -> None:
-        """Publishing waits for the disk, which may as well start now."""
+        """Adding a generation waits for the disk, which may as well start now."""
         self._flushes.append(self._flusher.submit(flush, path))
 
-    def publish(self, folder: Path, manifest: Manifest) -> None:
-        """Make a staged folder the current generation. The last rename is the only step that readers see."""
-        pointer = self.scratch()
-        parse(manifest.to_json(), "The new manifest")  # What could not be opened must not replace what can.
-        for path in (folder / MANIFEST, pointer):
-            path.write_bytes(manifest.to_json())
+    def add(self, folder: Path, manifest: Manifest) -> Generation:
+        """Make a staged folder a generation, which readers do not see until it is published."""
+        data = manifest.to_json()
+        manifest = parse(data, "The new manifest")  # What could not be opened must not replace what can.
+        (folder / MANIFEST).write_bytes(data)
         for early in self._flushes:  # Linux reports a failed write only once.
             with contextlib.suppress(FileNotFoundError):
                 early.result()
-        for path in (pointer, *folder.rglob("*"), folder):
+        for path in (*folder.rglob("*"), folder):
             flush(path)
         (self.root / GENERATIONS).mkdir(exist_ok=True)
         target = self.root / GENERATIONS / manifest.generation
@@ -117,47 +104,84 @@ class Output:
             target.rename(self.scratch())
         folder.rename(target)
         flush(self.root / GENERATIONS)
-        pointer.replace(self.root / MANIFEST)
-        flush(self.root)
+        self.files.write(_LATEST, manifest.generation.encode())
+        return Generation(self.root, manifest)
+
+    def publish(self, manifest: Manifest) -> None:
+        self.files.write(MANIFEST, manifest.to_json())
+
+    def mend_twin(self, manifest: Manifest) -> None:
+        """Restore a generation's own manifest. It is written in place, since its readers hold their locks on it."""
+        path = self.root / twins.twin_path(manifest.generation)
+        if path.parent.is_dir() and path.parent.resolve() == path.parent and not twins.has_twin(self.files, manifest):
+            make_way(path)
+            path.write_bytes(manifest.to_json())
+            flush(path)
 
     def tidy(self, keep: str) -> None:
         """Remove what is staged, and each other generation that nobody reads."""
         shutil.rmtree(self.staging, ignore_errors=True)
-        for folder in (self.root / GENERATIONS).iterdir():
-            if folder.name != keep and not folder.is_symlink():
-                with contextlib.suppress(CacheError, OSError):
-                    _remove_unread(folder)
-                for empty, _, _ in os.walk(folder, topdown=False) if not (folder / MANIFEST).exists() else ():
+        self.remove_unread(keep)
+
+    def forget(self) -> None:
+        """Empty a local copy, but for the generations that are being read."""
+        self.start = None
+        shutil.rmtree(self.staging, ignore_errors=True)
+        # The manifest goes last: while it is there, an attempt that was cut short is taken up again.
+        for path in (self.root / _LATEST, self.root / MANIFEST):
+            make_way(path)
+            path.unlink(missing_ok=True)
+        self.remove_unread()
+
+    def remove_unread(self, *keep: str) -> None:
+        for name in set(self.files.folders(GENERATIONS)) - set(keep):
+            folder = self.root / GENERATIONS / name
+            if folder.is_symlink():
+                continue
+            with contextlib.suppress(CacheError, OSError):
+                if manifest := twins.read_twin(self.files, name):
+                    _remove_if_unread(folder, manifest)
+            if not (folder / MANIFEST).exists():
+                for empty, _, _ in os.walk(folder, topdown=False):
                     with contextlib.suppress(OSError):
                         os.rmdir(empty)
 
 
-def _remove_unread(folder: Path) -> None:
+@contextlib.contextmanager
+def locked(folder: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[bool]:
+    """Hold the lock in a folder of ours. Gives False, and holds nothing, if the folder cannot be written to."""
+    import filelock
+
+    lock = filelock.FileLock(folder / "lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        make_way(folder / "lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            on_wait()
+            lock.acquire()
+    except OSError as error:
+        if error.errno not in READ_ONLY:
+            raise
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+
+
+def _remove_if_unread(folder: Path, manifest: Manifest) -> None:
     """Removes only what the generation's manifest names."""
-    manifest = read_manifest(folder)
     with open(folder / MANIFEST, "r+b") as lease:
         if not try_lock(lease.fileno(), exclusive=True):
             return
-        files = [folder / shard.path for shard in manifest.shards]
         folders = {folder / each for shard in manifest.shards for each in Path(shard.path).parents}
         if any(each.is_symlink() for each in folders):
             return
-        for file in files + [folder / path for path in metadata_paths(manifest)]:
-            file.unlink(missing_ok=True)
+        for path in [*(shard.path for shard in manifest.shards), *metadata_paths(manifest)]:
+            (folder / path).unlink(missing_ok=True)
+            if manifest.compression:
+                (folder / (path + PARTIAL)).unlink(missing_ok=True)
         if sys.platform == "win32":
             lease.close()
         (folder / MANIFEST).unlink()
-
-
-def flush(path: Path | str) -> None:
-    """Have a file or a folder's entries reach the disk, so that a power cut leaves a whole cache too."""
-    if sys.platform == "win32":
-        return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)

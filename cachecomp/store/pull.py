@@ -1,88 +1,197 @@
-"""Fetching a remote or compressed cache into a plain copy on this node, once for all its processes."""
+"""Opening a cache. A remote or compressed one is fetched into a plain copy on this node, once for all its processes."""
 
 import contextlib
-import tempfile
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from cachecomp.errors import CacheError
-from cachecomp.store import integrity
+from cachecomp.store import integrity, twins
 from cachecomp.store.assembly import link
-from cachecomp.store.generation import GENERATIONS, Generation
+from cachecomp.store.files import GENERATIONS, PARTIAL, WORK, Damaged, LocalFiles, read_note
+from cachecomp.store.frames import frames_of
+from cachecomp.store.generation import Generation, hold
 from cachecomp.store.location import Location, copy_of
 from cachecomp.store.manifest import MANIFEST, Manifest, Shard
-from cachecomp.store.mapped import damage
 from cachecomp.store.output import Output
-from cachecomp.store.remote import DAMAGED, Remote
+from cachecomp.store.remote import Remote
+from cachecomp.store.splits import current_manifest, splits_in
 from cachecomp.text import size_text
+
+_SEEN = f"{WORK}/seen"  # In a local copy: the signatures that the remote's files had when they were known to be intact.
 
 
 def open_generation(where: Location, name: str | None = None) -> Generation:
     """The current generation of a cache anywhere, or the named one, in a form that can be mapped."""
-    is_here = name is not None and (copy_of(where) / GENERATIONS / name / MANIFEST).exists()
-    if not is_here and isinstance(where, Path) and not (generation := Generation(where, name)).manifest.compression:
-        return generation
-    output, remote = Output(copy_of(where)), Remote(where)
-    with remote.failing_clearly():
-        if not is_here and not output.root.exists():
-            _existing(remote)  # A mistyped address should leave no folder behind.
-        with output.lock(lambda: None):
-            if not is_here:
-                _pull_current(remote, output)
-            generation = Generation(output.root, name)
+    manifest = existing_manifest(where)
+    if name and name != manifest.generation:
+        return _earlier(where, name, manifest)
+    while True:
+        try:
+            if isinstance(where, Path) and not manifest.compression:
+                return Generation(where, manifest)
+            return _located(_fetched(where, manifest), where)
+        except Damaged:
+            previous, manifest = manifest, existing_manifest(where)  # A build may have replaced it just now.
+            if manifest.generation == previous.generation:
+                raise
+            if name:
+                return _earlier(where, name, manifest)
+
+
+def existing_manifest(where: Location) -> Manifest:
+    """The current manifest. If the cache has been deleted, its local copy goes too."""
+    if isinstance(where, Path):
+        # A split that is reached through a link has splits beside it in two places.
+        places = dict.fromkeys([Path(os.path.abspath(where)), where.resolve()])
+        try:
+            manifests = [current_manifest(LocalFiles(place)) for place in places]
+        except OSError as error:
+            raise CacheError(f"Cannot read the cache at {where}: {error}.") from error
+        manifest = manifests[0]
+    else:
+        remote = Remote(where)
+        with remote.failing_clearly():
+            manifest = current_manifest(remote.files)
+    if manifest:
+        return manifest
+    if _drop_copy(where):
+        return existing_manifest(where)
+    if not isinstance(where, Path):
+        raise CacheError(f"There is no cache at {where}. Name one split, or build it first.")
+    splits = ", ".join(str(each) for each in splits_in(where) if each != where)
+    remedy = f"Name one of its splits: {splits}." if splits else "Build it first."
+    raise CacheError(f"There is no cache at {where}. {remedy}")
+
+
+def _drop_copy(where: Location) -> bool:
+    """Remove the local copy of a cache that is gone. True if a build that it waited for has made the cache anew."""
+    if not os.path.isdir(copy_of(where)):
+        return False
+    copy, remote = Output(copy_of(where)), Remote(where)
+    with remote.failing_clearly(), copy.lock(lambda: None):
+        if current_manifest(remote.files):
+            return True
+        if copy.writable and (copy.root / MANIFEST).exists():
+            copy.forget()
+        elif copy.writable:  # A first build that has yet to finish its upload keeps its work.
+            copy.remove_unread(copy.latest())
+    return False
+
+
+def _earlier(where: Location, name: str, current: Manifest) -> Generation:
+    """A generation that has been replaced, but is still held by a reader."""
+    for root in [where, copy_of(where)] if isinstance(where, Path) else [copy_of(where)]:
+        manifest = twins.read_twin(LocalFiles(root), name)
+        # A cache that was deleted and built anew has another origin.
+        if manifest and not manifest.compression and current.origin in (None, manifest.origin or name):
+            generation = hold(root, manifest)
+            if generation:
+                return _located(generation, where)
+    raise CacheError(f"{where} was rebuilt since this Cache was pickled. Open it again.")
+
+
+def _located(generation: Generation, where: Location) -> Generation:
     generation.location = where.resolve() if isinstance(where, Path) else where
     return generation
 
 
-def _pull_current(remote: Remote, output: Output) -> None:
-    manifest = _existing(remote)
-    while missing := pull(remote, manifest, output, whole=True):
-        previous, manifest = manifest, _existing(remote)  # A build may have replaced it meanwhile.
-        if manifest.generation == previous.generation:
-            raise damage(remote.path(manifest.generation, missing[0].path), "is missing or fails its checksum")
+def _fetched(where: Location, manifest: Manifest) -> Generation:
+    copy, plain = Output(copy_of(where)), uncompressed(manifest)
+    ready = hold(copy.root, plain)  # Without the lock, which a build may hold for hours.
+    if ready and copy.published() == plain and not integrity.touched(ready):
+        _remove_stale(copy, plain.generation)
+        return ready
+    remote = Remote(where)
+    with remote.failing_clearly(), copy.lock(lambda: None):
+        if current_manifest(remote.files) != manifest:
+            raise Damaged.at(remote.files.place(MANIFEST), "changed while it was read")
+        if missing := pull(remote, manifest, copy, whole=True):
+            raise Damaged.at(remote.path(manifest.generation, missing[0].path), "is missing or fails its checksum")
+        return Generation(copy.root, plain)
 
 
-def _existing(remote: Remote) -> Manifest:
-    if manifest := remote.manifest():
-        return manifest
-    raise CacheError(f"There is no cache at {remote.where}. Name one split, or build it first.")
+def _remove_stale(copy: Output, name: str) -> None:
+    """Remove the generations that were still being read when they were replaced. A running build does so itself."""
+
+    def give_up() -> None:
+        raise BlockingIOError
+
+    if set(copy.files.folders(GENERATIONS)) - {name, copy.latest()}:
+        with contextlib.suppress(BlockingIOError), copy.lock(give_up):
+            if copy.writable and (published := copy.published()):
+                copy.remove_unread(published.generation, copy.latest())
 
 
-def pull(remote: Remote, manifest: Manifest, output: Output, whole: bool) -> list[Shard]:
+def uncompressed(manifest: Manifest) -> Manifest:
+    """The manifest of a generation's local copy."""
+    return msgspec.structs.replace(manifest, compression=None)
+
+
+def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[Shard]:
     """Returns the shards that are damaged at the remote. Unless it must be `whole`, the copy is made without them."""
-    local = output.current()
-    plain, kept = msgspec.structs.replace(manifest, compression=None), set()
+    plain, kept = uncompressed(manifest), set()
+    # With the same name, it is the very generation, even if a build stopped before it published it here.
+    local = hold(copy.root, plain) if twins.has_twin(copy.files, plain) else None
+    local = local or hold(copy.root, copy.published())
     if local:
-        bad = {shard.path for shard in integrity.damaged(local, integrity.touched(local))}
-        if local.manifest.generation == manifest.generation and not bad:
+        touched = integrity.touched(local)
+        bad = {shard.path for shard in integrity.damaged(local, touched)}
+        if local.manifest == plain and not bad:
+            if copy.writable and touched:
+                integrity.note_intact(local)
+            if copy.writable and copy.published() != plain:
+                copy.publish(plain)
             return []
         kept = unchanged_shards(local.manifest, plain) - bad
-    if not output.writable:
-        raise CacheError(f"{remote.where} needs a local copy, but {output.root} is read-only. Set CACHECOMP_HOME.")
-    folder = output.staging / manifest.generation
-    wanted = [shard for shard in manifest.shards if shard.path not in kept]
-    needed = sum(shard.size for shard in wanted if not (folder / shard.path).exists())
-    if needed > output.free_space():
+    if not copy.writable:
+        raise CacheError(f"{remote.where} needs a local copy, but {copy.root} is read-only. Set CACHECOMP_HOME.")
+    if local and local.manifest.origin not in (None, manifest.origin):  # The cache was deleted and built anew.
+        local.close()
+        copy.forget()
+        local, kept = None, set()
+    folder, frames = copy.staging / manifest.generation, frames_of(manifest)
+    wanted = [frame for frame in frames if frame.shard.path not in kept]
+    needed = sum(frame.shard.size for frame in wanted if not (folder / frame.shard.path).exists())
+    if needed > copy.free_space():
         raise CacheError(
-            f"A local copy of {remote.where} needs {size_text(needed)}, but {output.root} has "
-            f"{size_text(output.free_space())} free. Set CACHECOMP_HOME to a folder on a larger disk."
+            f"A local copy of {remote.files.place(MANIFEST)} and its shards needs {size_text(needed)}, but {copy.root} "
+            f"has {size_text(copy.free_space())} free. Set CACHECOMP_HOME to a folder on a larger disk."
         )
-    for shard in manifest.shards:
-        (folder / shard.path).parent.mkdir(parents=True, exist_ok=True)
-        if local and shard.path in kept and not (folder / shard.path).exists():
-            link(local.folder / shard.path, folder / shard.path)
-    fetched = remote.each(lambda shard: remote.fetch(manifest, shard, folder / shard.path), wanted, "fetching")
-    missing = [shard for shard, intact in zip(wanted, fetched, strict=True) if not intact]
-    if not (missing and whole):
-        for shard in missing:
-            (folder / f"{shard.path}.partial").unlink(missing_ok=True)
-        output.publish(folder, plain)
-        if local:
-            local.close()
-        integrity.note_intact(Generation(output.root), but=missing)
-        output.tidy(keep=manifest.generation)
+    for path in kept:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        if local and not (folder / path).exists():
+            link(local.folder / path, folder / path)
+    signatures = {}
+    with contextlib.suppress(Exception):  # Not every store can be listed, and only builds need this.
+        signatures = remote.signatures(manifest.generation)
+    # The same rows may have had another frame, where their index differs.
+    wanted += [frame for frame in frames if frame.shard.path in kept and not frame.holds(folder)]
+    missing = [each.shard for each in remote.failing(lambda f: remote.fetch(manifest, f, folder), wanted, "fetching")]
+    if missing and whole:
+        return missing
+    for shard in missing:
+        (folder / (shard.path + PARTIAL)).unlink(missing_ok=True)
+    generation = copy.add(folder, plain)
+    copy.publish(plain)
+    if local:
+        local.close()
+    integrity.note_intact(generation, but=missing)
+    note_seen(copy, [signatures.get(shard.path, b"") for shard in set(manifest.shards) - set(missing)])
+    copy.tidy(keep=manifest.generation)
     return missing
+
+
+def note_seen(copy: Output, signatures: Iterable[bytes]) -> None:
+    copy.files.write(_SEEN, b"\n".join(signatures))
+
+
+def unseen(copy: Output, signatures: dict[str, bytes]) -> set[str]:
+    """The paths of the remote's files that may have changed since they were known to be intact."""
+    seen = set(read_note(copy.root / _SEEN, 64 * len(signatures) + (1 << 20)).split())
+    return {path for path, signature in signatures.items() if signature not in seen}
 
 
 def unchanged_shards(old: Manifest, new: Manifest) -> set[str]:
@@ -96,25 +205,3 @@ def unchanged_shards(old: Manifest, new: Manifest) -> set[str]:
         }
 
     return {path for path, _ in files(old) & files(new)}
-
-
-def verify(where: Location) -> tuple[Manifest, list[Shard]]:
-    """Read every shard where it is kept, and leave word of the damaged ones for the next build."""
-    if isinstance(where, Path) and not (generation := Generation(where)).manifest.compression:
-        if found := integrity.damaged(generation, generation.manifest.shards):
-            integrity.note_intact(generation, but=found)
-        return generation.manifest, found
-    remote = Remote(where)
-
-    def is_intact(shard: Shard) -> bool:
-        with tempfile.TemporaryDirectory() as folder:
-            return remote.fetch(manifest, shard, Path(folder, "shard"))
-
-    with remote.failing_clearly():
-        manifest = _existing(remote)
-        intact = remote.each(is_intact, manifest.shards, "verifying")
-    if found := [shard for shard, holds in zip(manifest.shards, intact, strict=True) if not holds]:
-        with contextlib.suppress(Exception):  # It may be read-only to us.
-            word = "\n".join([manifest.generation, *(shard.path for shard in found)])
-            remote.fs.pipe_file(f"{remote.root}/{DAMAGED}", word.encode())
-    return manifest, found

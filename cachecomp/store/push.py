@@ -1,105 +1,167 @@
 """Publishing a generation that was built on this node to a remote or compressed cache."""
 
 import contextlib
-import tempfile
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
 
 from cachecomp.errors import CacheError
-from cachecomp.store import zarr
-from cachecomp.store.generation import GENERATIONS, Generation
-from cachecomp.store.integrity import WORK
+from cachecomp.store import splits, twins, zarr
+from cachecomp.store.files import GENERATIONS, PARTIAL, WORK, read_note
+from cachecomp.store.generation import Generation
+from cachecomp.store.location import Location
 from cachecomp.store.manifest import MANIFEST, Compression, Manifest, Shard
 from cachecomp.store.output import Output, foreign_files
-from cachecomp.store.pull import pull, unchanged_shards
+from cachecomp.store.pull import note_seen, pull, unchanged_shards, uncompressed, unseen
 from cachecomp.store.remote import DAMAGED, Remote, zstd
+from cachecomp.store.target import Target
+from cachecomp.store.verify import damaged_at, damaged_metadata_at
+
+# A first build leaves one random word both at the remote and in its local copy. While they agree, it may resume.
+_CLAIM = f"{WORK}/claim"
+_CLAIM_BYTES = 32
 
 
-class Destination:
-    """Its methods are called under the lock of the local copy."""
+class Destination(Target):
+    """A remote or compressed cache. Its `output` is the local copy."""
 
-    def __init__(self, remote: Remote, compression: Compression | None) -> None:
-        self.remote, self._compression = remote, compression
-        self._damaged: set[str] = set()
-        self._local = Output(remote.where) if isinstance(remote.where, Path) else None
+    def __init__(self, where: Location, output: Output, compression: Compression | None) -> None:
+        super().__init__(where, output)
+        self._remote, self._compression = Remote(where), compression
+        self.files = self._remote.files
+        self._folder = Output(where) if isinstance(where, Path) else None
+        self._old: Manifest | None = None  # The remote's generation before this build.
+        self._damaged: set[str] = set()  # Among its files.
+        self._intact: list[bytes] = []  # The signatures of its other shards.
 
-    def bring(self, copy: Output) -> None:
-        """Make the local copy what the next build should start from."""
-        remote = self.remote
-        with remote.failing_clearly():
-            manifest, local = remote.manifest(), copy.current()
-            if manifest is None:
-                with contextlib.suppress(FileNotFoundError):
-                    names = {path.rstrip("/").rpartition("/")[2] for path in remote.fs.ls(remote.root, detail=False)}
-                    if not self._local and (foreign := sorted(names - {GENERATIONS, WORK, ""})):
-                        raise foreign_files(remote.where, foreign)
-                return
-            self._damaged = remote.reported_damage(manifest)
-            if not (local and local.manifest.replaces == manifest.generation):  # Else its upload is still to finish.
-                self._damaged |= {shard.path for shard in pull(remote, manifest, copy, whole=False)}
+    def failing_clearly(self) -> contextlib.AbstractContextManager[None]:
+        return self._remote.failing_clearly()
 
-    def publish(self, generation: Generation) -> None:
-        with self.remote.failing_clearly(), self._local.lock(lambda: None) if self._local else contextlib.nullcontext():
-            self._publish(generation)
-            if self._local and self._local.writable:
-                self._local.tidy(keep=generation.manifest.generation)
-        generation.location = self._local.root if self._local else self.remote.where
+    @contextlib.contextmanager
+    def lock(self, on_wait: Callable[[], None]) -> Iterator[None]:
+        with self.output.lock(on_wait), self._folder.lock(on_wait) if self._folder else contextlib.nullcontext():
+            yield
 
-    def _publish(self, generation: Generation) -> None:
-        remote, fs, name = self.remote, self.remote.fs, generation.manifest.generation
-        old = remote.manifest()
-        is_new = old is None or old.generation != name
-        manifest = msgspec.structs.replace(
-            generation.manifest, compression=self._compression, replaces=old.generation if old else None
-        )
-        there = set(fs.find(remote.path(name, "")))
-        missing = [s for s in manifest.shards if remote.path(name, s.path) not in there or s.path in self._damaged]
-        kept = unchanged_shards(old, manifest) - self._damaged if old and is_new else set()
-        if is_new:  # First, so that what an interrupted upload leaves can be told from other people's files.
-            self._write(remote.path(name, MANIFEST), manifest.to_json())
+    def prepare(self) -> None:
+        """Make the local copy what the build should start from."""
+        with self.failing_clearly():
+            self._old = old = self._stored_manifest()
+            if old is None:
+                return self._begin()
+            # Before the pull, which would drop it to mend the published generation.
+            self.output.start = self._uncommitted(old)
+            self._damaged = self._remote.reported_damage(old)
+            if self.output.start is None:
+                self._damaged |= {shard.path for shard in pull(self._remote, old, self.output, whole=False)}
+            signatures = self._remote.signatures(old.generation)
+            self._damaged.update(damaged_at(self._remote, old, unseen(self.output, signatures) - self._damaged)[0])
+            intact = {shard.path for shard in old.shards} - self._damaged
+            self._intact = [signature for path, signature in signatures.items() if path in intact]
+
+    def _stored_manifest(self) -> Manifest | None:
+        """Without a root manifest the cache counts as deleted; a damaged one is replaced by its twin."""
+        if committed := splits.committed(self.files, splits.sound_record(self.files)):
+            with contextlib.suppress(PermissionError):
+                self.publish(committed)
+            return committed
+        manifest = twins.sound_root(self.files)
+        if manifest is None and self._remote.fs.exists(f"{self._remote.root}/{MANIFEST}"):
+            return twins.survivor(self.files, self.output.latest())
+        return manifest
+
+    def _begin(self) -> None:
+        """Claim a place that holds no cache, and drop whatever the local copy has of a deleted one."""
+        remote, copy = self._remote, self.output
+        if not self._folder:
+            self._refuse_foreign()
+        self.require_writable()
+        claim = read_note(copy.root / _CLAIM, _CLAIM_BYTES)
+        if claim and claim == remote.read_note(_CLAIM, _CLAIM_BYTES) and not (copy.root / MANIFEST).exists():
+            copy.start = twins.read_twin(copy.files, copy.latest())
+            return
+        copy.forget()
+        claim = uuid.uuid4().hex.encode()
+        for files in (self.files, copy.files):
+            files.write(_CLAIM, claim)
+
+    def _refuse_foreign(self) -> None:
+        try:
+            paths = self._remote.fs.ls(self._remote.root, detail=False)
+        except FileNotFoundError:
+            return
+        names = {path.rstrip("/").rpartition("/")[2] for path in paths}
+        ours = {GENERATIONS, WORK, ""}
+        if names & {GENERATIONS, WORK}:
+            ours |= {MANIFEST, MANIFEST + PARTIAL}
+        if names - ours:
+            raise foreign_files(self.where, sorted(names - ours))
+
+    def published(self) -> Manifest | None:
+        return self._old
+
+    def is_writable(self) -> bool:
+        if self._folder:
+            return self.output.writable and self._folder.writable
+        with self.failing_clearly(), contextlib.suppress(PermissionError):
+            self.files.write(_CLAIM, b"")
+            return self.output.writable
+        return False
+
+    def store(self, generation: Generation) -> Manifest:
+        manifest = msgspec.structs.replace(generation.manifest, compression=self._compression)
+        with self.failing_clearly():
+            # First, so that what an interrupted upload leaves can be told from other people's files.
+            if not twins.has_twin(self.files, manifest):
+                self.files.write(twins.twin_path(manifest.generation), manifest.to_json())
+            there = self._remote.signatures(manifest.generation)
+            sent = self._store_shards(generation, manifest, set(there))
+            changed = unseen(self.output, there)
+            expected = zarr.metadata_from(manifest, generation.folder)
+            doubtful = {path: data for path, data in expected.items() if path in changed or path in self._damaged}
+            wrong = [*(expected.keys() - there.keys()), *damaged_metadata_at(self._remote, manifest, doubtful)]
+            folder = self._remote.folder(manifest.generation)
+            self._remote.each(lambda path: folder.write(path, expected[path]), wrong, "storing")
+            if (sent or wrong or changed) and self.output.writable:
+                note_seen(self.output, [*self._intact, *self._remote.signatures(manifest.generation).values()])
+        return manifest
+
+    def _store_shards(self, generation: Generation, manifest: Manifest, there: set[str]) -> list[Shard]:
+        remote, old, folder = self._remote, self._old, self._remote.folder(manifest.generation)
+        is_new = old is None or old.generation != manifest.generation
+        kept = unchanged_shards(old, manifest) - self._damaged if old and is_new and not self._folder else set()
 
         def send(shard: Shard) -> None:
-            target = remote.path(name, shard.path)
-            if old and shard.path in kept and not self._local:
+            if old and shard.path in kept:
                 with contextlib.suppress(FileNotFoundError):
-                    return fs.cp_file(remote.path(old.generation, shard.path), target)  # type: ignore[no-any-return]
+                    remote.fs.cp_file(
+                        remote.path(old.generation, shard.path), remote.path(manifest.generation, shard.path)
+                    )
+                    return
             data = (generation.folder / shard.path).read_bytes()
-            self._write(target, zstd().encode(data) if self._compression else data)
+            folder.write(shard.path, zstd().encode(data) if self._compression else data)
 
+        missing = [shard for shard in manifest.shards if shard.path not in there or shard.path in self._damaged]
         remote.each(send, missing, "storing")
+        return missing
+
+    def finish(self, generation: Generation) -> None:
+        name, old = generation.manifest.generation, self._old
+        if self.output.writable and self.output.published() != generation.manifest:
+            self.output.publish(uncompressed(generation.manifest))
+        super().finish(generation)
+        generation.location = self._folder.root if self._folder else self.where
         if self._damaged:
-            with contextlib.suppress(FileNotFoundError):
-                fs.rm_file(f"{remote.root}/{DAMAGED}")
-        if not is_new:
-            return
-        if manifest.format == "zarr":
-            with tempfile.TemporaryDirectory() as folder:
-                zarr.write_metadata(manifest, generation.folder, Path(folder))
-                paths = zarr.metadata_paths(manifest)
-                remote.each(
-                    lambda path: self._write(remote.path(name, path), Path(folder, path).read_bytes()), paths, "storing"
-                )
-        self._write(f"{remote.root}/{MANIFEST}", manifest.to_json())
-        # The generation just replaced stays, for nodes that are fetching it now.
-        if not self._local and old and old.replaces not in (None, name):
-            self._remove(old.replaces)
+            with self.failing_clearly(), contextlib.suppress(FileNotFoundError):
+                self._remote.fs.rm_file(f"{self._remote.root}/{DAMAGED}")
+        if self._folder and self._folder.writable:
+            self._folder.tidy(keep=name)
+        elif not self._folder and old and old.generation != name and old.replaces not in (None, name):
+            self._remove(old.replaces or "")  # The generation just replaced stays, for nodes that are fetching it now.
 
-    def _write(self, path: str, data: bytes) -> None:
-        """An object appears whole or not at all; a file has to be renamed into place."""
-        fs = self.remote.fs
-        if getattr(fs, "async_impl", False):
-            return fs.pipe_file(path, data)  # type: ignore[no-any-return]
-        temporary = f"{self.remote.root}/{WORK}/staging/{uuid.uuid4().hex}"
-        for each in (temporary, path):
-            fs.makedirs(each.rpartition("/")[0], exist_ok=True)
-        fs.pipe_file(temporary, data)
-        fs.mv(temporary, path)
-
-    def _remove(self, name: str | None) -> None:
+    def _remove(self, name: str) -> None:
         with contextlib.suppress(CacheError, OSError):
-            manifest: Manifest | None = self.remote.manifest(name)
-            if name and manifest:
+            if manifest := twins.read_twin(self.files, name):
                 paths = [*(shard.path for shard in manifest.shards), *zarr.metadata_paths(manifest), MANIFEST]
-                self.remote.fs.rm([self.remote.path(name, path) for path in paths])
+                self._remote.fs.rm([self._remote.path(name, path) for path in paths])

@@ -2,20 +2,22 @@
 
 import contextlib
 import os
-import shutil
+import posixpath
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import xxhash
+
 from cachecomp.errors import CacheError
 from cachecomp.machine import cores
-from cachecomp.store.generation import GENERATIONS
-from cachecomp.store.integrity import WORK, checksum_holds
+from cachecomp.store.files import GENERATIONS, PARTIAL, WORK, Damaged, Files, LocalFiles, check_file
+from cachecomp.store.frames import Frame
+from cachecomp.store.integrity import is_intact
 from cachecomp.store.location import Location
-from cachecomp.store.manifest import MANIFEST, Manifest, Shard, parse
-from cachecomp.store.shards import HEADER
+from cachecomp.store.manifest import Manifest
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,6 +25,71 @@ DAMAGED = f"{WORK}/damaged"  # The word that `verify` leaves for the next build.
 _RANGE = 16 << 20
 _TRANSFERS = 16
 _ATTEMPTS = 4
+# The keys of a listing, across back ends, that change when a file is written.
+_SIGNS_OF_CHANGE = ("size", "ETag", "etag", "LastModified", "last_modified", "mtime", "created", "ino")
+
+
+class RemoteFiles:
+    """`Files` at a URL."""
+
+    def __init__(self, fs: Any, root: str, url: str) -> None:
+        self._fs, self._root, self._url = fs, root, url
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self._root)
+
+    def place(self, path: str = "") -> str:
+        return f"{self._url}/{path}".rstrip("/")
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        whole = f"{self._root}/{path}"
+        try:
+            self._fs.invalidate_cache()
+            info = self._fs.info(whole)
+            check_file(self.place(path), info["type"] != "directory", info.get("size") or 0, limit)
+            if info.get("size") is not None:
+                data: bytes = self._fs.cat_file(whole)
+            else:  # An HTTP server need not say.
+                data = self._stream(whole, limit)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        check_file(self.place(path), True, len(data), limit)
+        return data
+
+    def _stream(self, path: str, limit: int) -> bytes:
+        data = bytearray()
+        with self._fs.open(path, block_size=0) as file:
+            while len(data) <= limit and (block := file.read(_RANGE)):
+                data += block
+        return bytes(data)
+
+    def write(self, path: str, data: bytes) -> None:
+        """An object appears whole or not at all; a file has to be renamed into place."""
+        whole = f"{self._root}/{path}"
+        if getattr(self._fs, "async_impl", False):
+            self._fs.pipe_file(whole, data)
+            return
+        self._fs.makedirs(posixpath.dirname(whole), exist_ok=True)
+        self._fs.pipe_file(whole + PARTIAL, data)
+        self._fs.mv(whole + PARTIAL, whole)
+
+    def folders(self, path: str = "") -> list[str]:
+        try:
+            self._fs.invalidate_cache()
+            entries = self._fs.ls(f"{self._root}/{path}".rstrip("/"), detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(posixpath.basename(each["name"].rstrip("/")) for each in entries if each["type"] == "directory")
+
+    def relative(self, path: str) -> "RemoteFiles":
+        root, url = self._root, self._url
+        for part in path.split("/"):
+            if part != "..":
+                root, url = f"{root}/{part}", f"{url}/{part}"
+            elif "/" in root.rpartition("://")[2]:  # Nothing lies above a bucket or a host.
+                root, url = root.rpartition("/")[0], url.rpartition("/")[0]
+        return RemoteFiles(self._fs, root, url)
 
 
 class Remote:
@@ -30,11 +97,14 @@ class Remote:
         import fsspec
 
         self.where = where
+        self.files: Files
         try:
             if isinstance(where, Path):
                 self.fs, self.root = fsspec.filesystem("file", auto_mkdir=True), os.fspath(where.resolve())
+                self.files = LocalFiles(where)
             else:
                 self.fs, self.root = fsspec.url_to_fs(where)
+                self.files = RemoteFiles(self.fs, self.root, where)
         except ImportError as error:
             extra = " cachecomp's 's3' extra (cachecomp[s3]) brings it." if str(where).startswith("s3") else ""
             raise CacheError(f"{where} needs a package that is missing: {str(error).rstrip('.')}.{extra}") from None
@@ -58,20 +128,30 @@ class Remote:
     def path(self, generation: str, name: str) -> str:
         return f"{self.root}/{GENERATIONS}/{generation}/{name}"
 
-    def read(self, path: str) -> bytes | None:
-        try:
-            data: bytes = self.fs.cat_file(path)
-        except FileNotFoundError:
-            return None
-        return data
+    def folder(self, generation: str) -> Files:
+        return self.files.relative(f"{GENERATIONS}/{generation}")
 
-    def manifest(self, generation: str | None = None) -> Manifest | None:
-        data = self.read(self.path(generation, MANIFEST) if generation else f"{self.root}/{MANIFEST}")
-        return None if data is None else parse(data, f"{self.where}/{MANIFEST}")
+    def read_note(self, path: str, limit: int) -> bytes:
+        with contextlib.suppress(Damaged):
+            return self.files.read(path, limit) or b""
+        return b""
+
+    def report_damage(self, manifest: Manifest, paths: Iterable[str]) -> None:
+        with contextlib.suppress(Exception):  # It may be read-only to us.
+            self.files.write(DAMAGED, "\n".join([manifest.generation, *paths]).encode())
 
     def reported_damage(self, manifest: Manifest) -> set[str]:
-        lines = (self.read(f"{self.root}/{DAMAGED}") or b"").decode().split()
+        lines = self.read_note(DAMAGED, 1024 * len(manifest.shards)).decode(errors="replace").split()
         return set(lines[1:]) if lines[:1] == [manifest.generation] else set()
+
+    def signatures(self, generation: str) -> dict[str, bytes]:
+        """For each file of a generation, by its path there, a digest that changes when the file does."""
+        self.fs.invalidate_cache()
+        folder, signatures = self.path(generation, ""), {}
+        for path, info in self.fs.find(folder, detail=True).items():
+            signs = repr([path, *(info.get(key) for key in _SIGNS_OF_CHANGE)])
+            signatures[path.removeprefix(folder)] = xxhash.xxh3_64_hexdigest(signs.encode()).encode()
+        return signatures
 
     def each(self, work: Callable[[Item], Result], items: Sequence[Item], label: str) -> list[Result]:
         from tqdm import tqdm
@@ -82,23 +162,31 @@ class Remote:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def fetch(self, manifest: Manifest, shard: Shard, target: Path) -> bool:
-        """Put the shard, uncompressed, at `target`, going on from an earlier attempt. False if it is damaged."""
+    def failing(self, test: Callable[[Frame], bool], frames: Sequence[Frame], label: str) -> list[Frame]:
+        """The shards that fail a test. Unequal rows come last, since their frames are checked against their index."""
+        failed = []
+        for group in ([each for each in frames if not each.index], [each for each in frames if each.index]):
+            failed += [each for each, passed in zip(group, self.each(test, group, label), strict=True) if not passed]
+        return failed
 
-        def is_intact() -> bool:
-            return target.exists() and checksum_holds(str(target), HEADER[manifest.format], shard.size, shard.checksum)
-
-        partial = target.with_name(f"{target.name}.partial")
+    def fetch(self, manifest: Manifest, frame: Frame, folder: Path) -> bool:
+        """Put a shard, uncompressed, in a folder, going on from an earlier attempt. False if it is damaged."""
+        target = folder / frame.shard.path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(target.name + PARTIAL)
         for _ in range(1 + partial.exists()):  # What an earlier attempt left may be at fault itself.
-            if is_intact():
+            if is_intact(folder, frame):
                 return True
-            if not self._download(self.path(manifest.generation, shard.path), partial):
+            if not self._download(self.path(manifest.generation, frame.shard.path), partial):
                 return False
             if manifest.compression:
-                with contextlib.suppress(RuntimeError, ValueError):
+                try:
                     partial.write_bytes(zstd().decode(partial.read_bytes()))
-            shutil.move(partial, target)
-        return is_intact()
+                except (RuntimeError, ValueError, MemoryError, OverflowError):
+                    partial.unlink()
+                    continue
+            partial.replace(target)
+        return is_intact(folder, frame)
 
     def _download(self, path: str, partial: Path) -> bool:
         try:
@@ -106,7 +194,7 @@ class Remote:
             with open(partial, "ab") as file:
                 for start in range(file.tell(), size, _RANGE):
                     file.write(_retried(self.fs.cat_file, path, start=start, end=min(start + _RANGE, size)))
-        except FileNotFoundError:
+        except (FileNotFoundError, IsADirectoryError):
             return False
         return True
 
@@ -115,7 +203,7 @@ def _retried(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
     for attempt in range(1, _ATTEMPTS):
         try:
             return call(*args, **named)
-        except (FileNotFoundError, PermissionError):
+        except (FileNotFoundError, IsADirectoryError, PermissionError):
             raise
         except Exception:
             time.sleep(0.1 * 2**attempt)

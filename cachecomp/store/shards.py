@@ -83,7 +83,7 @@ class ShardWriter:
             if self._format == "npy":
                 whole = (size // self._dtype.itemsize,) if equal_shape is None else (self.rows, *equal_shape)
                 self._file.seek(0)
-                self._file.write(_npy_header(self._dtype, whole))
+                self._file.write(npy_header(self._dtype, whole))
             else:
                 padded = size if equal_shape is None else chunk_rows * math.prod(equal_shape) * self._dtype.itemsize
                 self._file.truncate(max(padded, self._dtype.itemsize))
@@ -99,7 +99,7 @@ class ShardWriter:
             self._file.close()
 
 
-def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     """numpy's own writer pads to a length that depends on the shape, which is known only after the rows."""
     length = HEADER["npy"] - 10
     text = repr({"descr": dtype.str, "fortran_order": False, "shape": shape}).ljust(length - 1) + "\n"

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import cachecomp
 from cachecomp.cache import Cache
 from cachecomp.compiler import api
+from cachecomp.compiler.build import Built
 from cachecomp.compiler.plan import Options, Plan
 from cachecomp.compiler.recipe import Recipe
 from cachecomp.compiler.task import name_of
@@ -20,6 +20,8 @@ from cachecomp.machine import cores
 from cachecomp.steps import rng
 from cachecomp.store.location import Location
 from cachecomp.store.output import Output, is_cache
+from cachecomp.store.remote import Remote
+from cachecomp.store.twins import holds_manifest
 from cachecomp.text import counted, duration
 from cachecomp.tools.plain import plain_dataset
 from cachecomp.tools.timing import Comparison, Rate, compare
@@ -79,21 +81,30 @@ def bench_recipe(
     say: Callable[[str], None] = lambda text: None,
 ) -> Iterator[Result]:
     """Build and time the named splits, or all, for about `seconds` each. `say` hears how the builds go."""
-    recipe, _ = api.read_recipe(path)
+    recipe, sources = api.read_recipe(path)
     for name in splits:
         if name not in recipe.splits:
             raise CacheError(f"{path} has no split {name!r}. {suggest(name, recipe.splits)}")
-    for name in splits or recipe.splits:
+    chosen = splits or list(recipe.splits)
+    existing = {name for name in recipe.splits if _exists(recipe.location(name))}
+    # The splits that exist are built along with the chosen ones, or their labels could come to differ.
+    sources = {name: source for name, source in sources.items() if name in chosen or name in existing}
+    with rng.kept():
+        built = api.build_sources(recipe, sources, Options(), say)
+    for name in chosen:
         with rng.kept():
-            result = _bench(recipe, name, seconds, batch_size, say)
+            result = _bench(recipe, name, built[name], name in existing, seconds, batch_size)
         yield result
 
 
-def _bench(recipe: Recipe, name: str, seconds: float, batch_size: int | None, say: Callable[[str], None]) -> Result:
-    split, root = recipe.splits[name], recipe.location(name)
-    built_before, started = _exists(root), time.perf_counter()
-    cache = api.build_split(recipe, name, recipe.source(name), Options(), say)
-    build_seconds = time.perf_counter() - started
+def _bench(
+    recipe: Recipe, name: str, built: Built, built_before: bool, seconds: float, batch_size: int | None
+) -> Result:
+    split, cache, build_seconds = recipe.splits[name], built.cache, built.seconds
+    if not built_before:  # Listing the source is a part of any build.
+        started = time.perf_counter()
+        recipe.source(name)
+        build_seconds += time.perf_counter() - started
     try:
         if built_before:
             build_seconds = _estimate_build(recipe, name, cache, seconds / 20)
@@ -114,10 +125,9 @@ def _bench(recipe: Recipe, name: str, seconds: float, batch_size: int | None, sa
 def _exists(where: Location) -> bool:
     if isinstance(where, Path):
         return is_cache(where)
-    try:
-        return cachecomp.open(where) is not None
-    except CacheError:
-        return False
+    remote = Remote(where)
+    with remote.failing_clearly():
+        return holds_manifest(remote.files)
 
 
 def _estimate_build(recipe: Recipe, name: str, cache: Cache, seconds: float) -> float:

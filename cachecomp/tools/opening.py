@@ -4,7 +4,7 @@ from pathlib import Path
 
 import cachecomp
 from cachecomp.cache import Cache
-from cachecomp.store.generation import splits_in
+from cachecomp.store.splits import splits_in
 
 
 def open_splits(path: str) -> dict[str, Cache]:

@@ -1,6 +1,5 @@
 """What holds for every format."""
 
-import json
 import os
 import pickle
 import shutil
@@ -19,7 +18,7 @@ from torchvision.datasets import ImageFolder
 import cachecomp
 from cachecomp.compiler import rowwork
 from cachecomp.store import shards
-from tests.support import EVAL, assert_same, assert_serves, folder_of, manifest_of, run_python, samples
+from tests.support import EVAL, assert_same, assert_serves, folder_of, manifest_of, run_python, samples, write_manifest
 
 
 @pytest.fixture(params=["npy", "zarr"])
@@ -121,8 +120,8 @@ EDITS = {
 def test_a_manifest_that_points_outside_the_data_is_refused(zeros, edit):
     manifest = manifest_of(zeros)
     EDITS[edit](manifest)
-    (zeros / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(cachecomp.CacheError, match="Upgrade" if "newer" in edit else "Build"):
+    write_manifest(zeros, manifest)
+    with pytest.raises(cachecomp.CacheError, match="Upgrade" if edit in ("a newer format", "objects") else "Build"):
         cachecomp.open(zeros)
 
 
@@ -148,7 +147,7 @@ def test_links_out_of_the_cache_are_not_followed(zeros, tmp_path):
 def test_a_manifest_can_name_no_code(zeros, name):
     manifest = manifest_of(zeros)
     manifest["pipelines"][0]["live"] = [{"name": name, "api": "v2", "args": {}}]
-    (zeros / "manifest.json").write_text(json.dumps(manifest))
+    write_manifest(zeros, manifest)
     with pytest.raises(cachecomp.CacheError, match="not a torchvision transform"):
         cachecomp.open(zeros)[0]
 

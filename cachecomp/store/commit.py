@@ -1,0 +1,84 @@
+"""Making the staged generations of one or several splits current, all or none."""
+
+import contextlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from cachecomp.errors import CacheError
+from cachecomp.store import sealed, splits, twins
+from cachecomp.store.files import READ_ONLY, Files
+from cachecomp.store.manifest import Manifest
+from cachecomp.store.output import locked
+from cachecomp.store.splits import Labels, Record
+from cachecomp.store.target import Target
+
+
+def commit(manifests: Mapping[Target, Manifest], is_recipe: bool) -> list[str]:
+    """Publish a stored generation in each target. A recipe's share a parent; returns the other caches in there."""
+    first = next(iter(manifests))
+    with first.failing_clearly():
+        others = _others(first.files, {target.files.name for target in manifests}) if is_recipe else {}
+        record = splits.sound_record(first.files)
+        if is_recipe:
+            needs_record = len(manifests) > 1 or bool(others) or _has_record(first.files)
+        elif record:
+            needs_record = first.files.name in record.labels
+        else:
+            needs_record = _has_record(first.files)  # A damaged one would keep readers from this cache.
+        if not needs_record:
+            if twins.sound_root(first.files) != manifests[first]:
+                first.require_writable()
+                first.publish(manifests[first])
+            return []
+        folder = splits.record_folder(first.files)
+        # Two recipes may share an output, and so a record, without sharing a split.
+        with locked(Path(folder.place())) if isinstance(first.where, Path) else contextlib.nullcontext():
+            _commit_by_record(manifests, others, is_recipe)
+    return list(others)
+
+
+def _commit_by_record(manifests: Mapping[Target, Manifest], others: Mapping[str, Labels], is_recipe: bool) -> None:
+    files = next(iter(manifests)).files
+    folder, old = splits.record_folder(files), splits.sound_record(files)
+    known, committed = (old.labels, old.committed) if old else ({}, {})
+    roots = {target: twins.sound_root(target.files) for target in manifests}
+    now = {target.files.name: splits.labels_of(manifest) for target, manifest in manifests.items()}
+    labels = {name: each for name, each in known.items() if name not in now}
+    if is_recipe:
+        before = {target.files.name: splits.labels_of(root) for target, root in roots.items() if root} | known
+        followed = {name: splits.follow(each, before, now) for name, each in {**others, **labels}.items()}
+        labels = {name: each for name, each in followed.items() if name in known or each != others[name]} | now
+    lagging = {target: manifest for target, manifest in manifests.items() if roots[target] != manifest}
+    names = {target.files.name: manifest.generation for target, manifest in lagging.items()}
+    settled = Record(labels=labels, committed={name: each for name, each in committed.items() if name not in now})
+    is_news = not names.items() <= committed.items()
+    if is_news:
+        for target in lagging:
+            target.require_writable()
+        folder.write(splits.RECORD, sealed.encode(Record(labels=labels, committed=settled.committed | names)))
+    try:
+        for target, manifest in lagging.items():
+            target.publish(manifest)
+        if is_news or settled != old:
+            folder.write(splits.RECORD, sealed.encode(settled))
+    except OSError as error:  # A read-only output is as readers need it already.
+        if is_news or not (isinstance(error, PermissionError) or error.errno in READ_ONLY):
+            raise
+
+
+def _has_record(split: Files) -> bool:
+    try:
+        return splits.read_record(split) is not None
+    except CacheError:
+        return True
+
+
+def _others(split: Files, names: Collection[str]) -> dict[str, Labels]:
+    """The labels of the caches that lie beside a recipe's splits."""
+    parent, others = split.relative(".."), {}
+    with contextlib.suppress(PermissionError):
+        for name in parent.folders():
+            with contextlib.suppress(CacheError, PermissionError):
+                if name not in names and (manifest := twins.sound_root(parent.relative(name))):
+                    others[name] = splits.labels_of(manifest)
+    return others

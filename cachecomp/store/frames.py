@@ -1,0 +1,79 @@
+"""A shard's frame: all of its file but the rows, that is an npy header, or the padding of a Zarr chunk."""
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from cachecomp.store.files import READ_FLAGS
+from cachecomp.store.manifest import Field, Format, Manifest, Shard
+from cachecomp.store.shards import HEADER, npy_header
+
+_BLOCK = 1 << 20
+
+
+class Frame(NamedTuple):
+    shard: Shard
+    field: Field
+    format: Format
+    rows: int
+    index: Shard | None  # The shard that has the shapes of these rows.
+
+    @property
+    def file_sizes(self) -> tuple[int, int]:
+        """The least and the most. Zarr pads a last shard whose rows are equal, even in a field of unequal ones."""
+        if self.format == "npy":
+            return HEADER["npy"] + self.shard.size, HEADER["npy"] + self.shard.size
+        padded = max(self.shard.size // self.rows * self.field.shard_rows, self.shard.size, self.field.itemsize)
+        return max(self.shard.size, self.field.itemsize) if self.index else padded, padded
+
+    def holds(self, folder: Path) -> bool:
+        """Whether the shard's file in a generation's folder has the frame that we write. No rows are read."""
+        try:
+            descriptor = os.open(os.path.join(folder, self.shard.path), READ_FLAGS)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode) or status.st_size not in self.file_sizes:
+            os.close(descriptor)
+            return False
+        with open(descriptor, "rb", buffering=0) as file:
+            if self.format == "npy":
+                return file.read(HEADER["npy"]) in self._headers(folder)
+            file.seek(self.shard.size)
+            return _is_zeros(file)
+
+    def _headers(self, folder: Path) -> Iterator[bytes]:
+        dtype = np.dtype(self.field.leaf.stored)
+        if self.index is None:
+            yield npy_header(dtype, (self.rows, *(each or 0 for each in self.field.shape)))
+            return
+        yield npy_header(dtype, (self.shard.size // dtype.itemsize,))
+        # A shard whose rows happen to be equal has their shape.
+        try:
+            with open(os.open(folder / self.index.path, READ_FLAGS), "rb") as file:
+                first = np.fromfile(file, "<i8", 1 + len(self.field.shape), offset=HEADER["npy"])
+            yield npy_header(dtype, (self.rows, *first[1:].tolist()))
+        except (OSError, ValueError):
+            return
+
+
+def _is_zeros(file: BinaryIO) -> bool:
+    while data := file.read(_BLOCK):
+        if data != bytes(len(data)):
+            return False
+    return True
+
+
+def frames_of(manifest: Manifest) -> list[Frame]:
+    """One for each of `manifest.shards`."""
+    frames = []
+    for field in manifest.arrays:
+        for number, shard in enumerate(field.shards):
+            rows = min(field.shard_rows, manifest.rows_of(field) - number * field.shard_rows)
+            index = field.index.shards[number] if field.index else None
+            frames.append(Frame(shard, field, manifest.format, rows, index))
+    return frames

@@ -1,0 +1,76 @@
+"""One split as a build sees it: where its generations are staged, and how one of them becomes current."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from cachecomp.errors import CacheError
+from cachecomp.store import integrity, splits, twins
+from cachecomp.store.files import Files, LocalFiles
+from cachecomp.store.generation import Generation
+from cachecomp.store.location import Location
+from cachecomp.store.manifest import MANIFEST, Manifest
+from cachecomp.store.output import Output
+
+
+class Target:
+    """A plain folder. Its methods are called in the order in which they stand, all under its lock."""
+
+    def __init__(self, where: Location, output: Output) -> None:
+        self.where, self.output = where, output
+        self.files: Files = LocalFiles(Path(where))  # Those that readers see.
+
+    def failing_clearly(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def lock(self, on_wait: Callable[[], None]) -> Iterator[None]:
+        with self.output.lock(on_wait):
+            yield
+
+    def prepare(self) -> None:
+        """Finish a commit that was cut short, and choose the generation that the build starts from."""
+        output = self.output
+        committed = splits.committed(self.files, splits.sound_record(self.files))
+        if committed and output.writable:
+            output.publish(committed)
+        published = committed or output.published()
+        if published is None:
+            output.start = twins.survivor(output.files, output.latest())
+        elif output.writable:
+            output.mend_twin(published)
+            output.start = self._uncommitted(published) or published
+        else:
+            output.start = published
+
+    def _uncommitted(self, published: Manifest) -> Manifest | None:
+        """The generation that a stopped build had finished, to replace the published one."""
+        name = self.output.latest()
+        latest = twins.read_twin(self.output.files, name) if name != published.generation else None
+        return latest if latest and latest.replaces == published.generation else None
+
+    def published(self) -> Manifest | None:
+        """The generation that readers get until this build commits."""
+        return self.output.published()
+
+    def is_writable(self) -> bool:
+        return self.output.writable
+
+    def store(self, generation: Generation) -> Manifest:
+        """Put all of the generation's files in place, unseen by readers. Returns the manifest that they will get."""
+        if self.output.writable:
+            for path, data in integrity.damaged_metadata(generation).items():
+                LocalFiles(generation.folder).write(path, data)
+        return generation.manifest
+
+    def require_writable(self) -> None:
+        if not self.output.writable:
+            raise CacheError(f"{self.output.root} needs building, but cannot be written to. Choose another output.")
+
+    def publish(self, manifest: Manifest) -> None:
+        self.files.write(MANIFEST, manifest.to_json())
+
+    def finish(self, generation: Generation) -> None:
+        """Clear out what the current generation has made needless."""
+        if self.output.writable:
+            self.output.tidy(keep=generation.manifest.generation)

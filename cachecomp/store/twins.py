@@ -1,0 +1,97 @@
+"""The two copies of a manifest: the root's, which makes a generation current, and the generation's own."""
+
+import contextlib
+
+from cachecomp.errors import CacheError
+from cachecomp.store.files import GENERATIONS, Damaged, Files
+from cachecomp.store.manifest import MANIFEST, Manifest, claimed, is_name, parse
+from cachecomp.store.sealed import MOST_BYTES, NewerFormat, is_sealed
+
+
+def twin_path(generation: str) -> str:
+    return f"{GENERATIONS}/{generation}/{MANIFEST}"
+
+
+def read_twin(files: Files, generation: str) -> Manifest | None:
+    """A generation's own manifest, or None if it is missing or damaged."""
+    path = twin_path(generation)
+    try:
+        data = files.read(path, MOST_BYTES) if is_name(generation) else None
+        manifest = parse(data, files.place(path)) if data else None
+    except Damaged:
+        return None
+    except NewerFormat:
+        if data and is_sealed(data):
+            raise
+        return None
+    return manifest if manifest and manifest.generation == generation else None
+
+
+def has_twin(files: Files, manifest: Manifest) -> bool:
+    """Whether the generation's own manifest is this one."""
+    try:
+        return files.read(twin_path(manifest.generation), MOST_BYTES) == manifest.to_json()
+    except Damaged:
+        return False
+
+
+def _read_root(files: Files) -> Manifest | None:
+    data = files.read(MANIFEST, MOST_BYTES)
+    if data is None:
+        return None
+    try:
+        return parse(data, files.place(MANIFEST))
+    except NewerFormat:
+        # One flipped bit makes a higher version, but leaves the length and the twin as they were.
+        twin = None if is_sealed(data) else read_twin(files, claimed(data, files.place(MANIFEST)).generation)
+        if twin and len(twin.to_json()) == len(data):
+            raise Damaged.at(files.place(MANIFEST), "has a wrong format version") from None
+        raise
+
+
+def read_current(files: Files) -> Manifest | None:
+    """The root's manifest as a reader may trust it, or None if it is missing."""
+    manifest = _read_root(files)
+    if manifest and manifest.format_version == 1 and not has_twin(files, manifest):  # It has no checksum.
+        latest = _read_root(files)
+        if latest != manifest:  # A build has replaced it just now.
+            return read_current(files)
+        raise twins_differ(files, manifest)
+    return manifest
+
+
+def twins_differ(files: Files, manifest: Manifest) -> Damaged:
+    twin = files.place(twin_path(manifest.generation))
+    return Damaged.at(twin, f"is missing, or differs from {files.place(MANIFEST)}")
+
+
+def sound_root(files: Files) -> Manifest | None:
+    """The root's manifest as a build may trust it. A damaged twin does not count against it, but another one does."""
+    try:
+        manifest = _read_root(files)
+    except Damaged:
+        return None
+    if manifest is None or has_twin(files, manifest):
+        return manifest
+    if manifest.format_version == 1 and manifest.generation not in files.folders(GENERATIONS):
+        return None
+    return manifest if read_twin(files, manifest.generation) in (None, manifest) else None
+
+
+def survivor(files: Files, latest: str = "") -> Manifest | None:
+    """The twin of a root manifest that is not sound: that of the `latest` generation, or of the last in a chain."""
+    twins = {name: twin for name in files.folders(GENERATIONS) if (twin := read_twin(files, name))}
+    last = [latest] if latest in twins else list(twins.keys() - {twin.replaces for twin in twins.values()})
+    with contextlib.suppress(Damaged):
+        root = _read_root(files)
+        if root and root.generation in last:  # Two valid manifests differ, and nothing tells which is right.
+            return None
+    return twins[last[0]] if len(last) == 1 else None
+
+
+def holds_manifest(files: Files) -> bool:
+    """Whether either copy shows that cachecomp wrote this folder."""
+    try:
+        return bool(sound_root(files)) or any(read_twin(files, name) for name in files.folders(GENERATIONS))
+    except CacheError as error:
+        return isinstance(error, NewerFormat)
