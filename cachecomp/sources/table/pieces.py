@@ -179,7 +179,7 @@ class _Tidier:
     def _is_header(self, cells: list[str], line: int) -> bool:
         """Whether a row repeats the header. If it does, the rows below follow its order of columns."""
         repeats = self.layout.repeats
-        if repeats.verdict == "keep" or not repeats.begins_with_name(cells):
+        if not repeats.may_be_header(cells) or repeats.verdict == "keep":
             return False
         order = repeats.order(cells)
         if order is None:

@@ -28,7 +28,7 @@ def quotes_tabbed_cells(file: TextFile, header_line: int, width: int, repeats: R
             cells = line.removeprefix(BOM).rstrip("\r\n").split("\t")
             if repeats.is_sep_line(cells):
                 continue
-            if number == header_line or (repeats.verdict == "skip" and repeats.order(cells) is not None):
+            if number == header_line or (repeats.order(cells) is not None and repeats.verdict == "skip"):
                 if any(map(_WRAPPED.fullmatch, cells)):
                     return True
                 continue

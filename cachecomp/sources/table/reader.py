@@ -83,9 +83,8 @@ class Reader:
 
     def _head_rows(self) -> list[list[str]]:
         layout = self.layout
-        skipped = layout.repeats.is_repeat if layout.repeats.verdict != "keep" else layout.repeats.is_sep_line
         rows = layout.dialect.rows(self.head.after(layout.header_line).lines())
-        return [cells for _, cells in rows if len(cells) == layout.width and not skipped(cells)]
+        return [cells for _, cells in rows if len(cells) == layout.width and layout.repeats.holds_data(cells)]
 
     def indices(self) -> Iterator[NDArray[np.int64]]:
         """The number of each selected row among the file's rows. Any finished pass has noted them."""

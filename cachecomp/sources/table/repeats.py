@@ -1,6 +1,5 @@
 """Rows that hold no data: Excel's `sep=` line, and the headers and titles of files that were joined with `cat`."""
 
-import codecs
 import math
 import re
 import unicodedata
@@ -18,7 +17,10 @@ Rows = Sequence[Sequence[str]]
 Verdict = Literal["skip", "keep", "ask"]
 
 _SEP_LINE = re.compile(r"""\ufeff?(["']?)sep=(\\t|[^\w"'\r\n\x80-\U0010ffff])\1(?:\2|[,;\s"])*""", re.IGNORECASE)
+_WRAPPING = f"{BOM}\"' \t\r\n"
 _LIKELY = 0.25  # Of the first rows, how many would spell a header of numbers by chance, for such rows to be data.
+_LEADING_BYTES = 3
+_MOST_WORDS = 200  # In a pattern, which takes long to compile. Of more, it holds the beginnings.
 _TOO_MANY_FOR_CHANCE = 5  # Numbered columns that all hold their own number.
 
 
@@ -30,7 +32,7 @@ def declared_delimiter(line: str) -> str | None:
 
 def _bare(cells: Sequence[str]) -> list[str]:
     """A row without what differs between two exports: byte-order mark, quotes, case, padding, closing delimiters."""
-    bare = [fold(cell.strip(f"{BOM}\"' \t")) for cell in cells]
+    bare = [fold(cell.strip(_WRAPPING)) for cell in cells]
     while bare and not bare[-1]:
         bare.pop()
     return bare
@@ -47,24 +49,31 @@ def _form(text: str) -> str:
 class Repeats:
     """Recognises the rows that repeat what stands at the top of a file.
 
-    `body` is the first rows below the header. `verdict` says what to do with a row that spells the header.
+    `body` is the first rows below the header. `option` is the split's `repeated_headers`.
     """
 
     def __init__(
-        self, names: Sequence[str], delimiter: str, titles: Rows, body: Rows, verdict: Verdict | None = None
+        self, names: Sequence[str], delimiter: str, titles: Rows, body: Rows, option: Verdict | None = None
     ) -> None:
         self._spelled, self._delimiter = list(names), delimiter
         self._names = _bare(names)
         self._known = set(self._names)
+        self._initials = {"", *(name[:1] for name in self._names)}
         self._longest = 2 * max(map(len, names), default=0) + 8
         self._numbered = all(NUMERAL.fullmatch(name) for name in self._names if name)
         self.titles = [_bare(title) for title in titles]
-        self.verdict = verdict or self._judge([_bare(row) for row in body if not self.is_repeat(row)])
+        self._body, self._option = body, option
 
-    def _judge(self, rows: list[list[str]]) -> Verdict:
-        """Whether the file's data could spell the header by chance, as `0,1` or a single word can."""
+    @cached_property
+    def verdict(self) -> Verdict:
+        """What to do with a row that spells the header. Data can do so by chance, as with `0,1` or a single word."""
+        if self._option:
+            return self._option
+        rows = [_bare(row) for row in self._body if not self.is_repeat(row)]
         columns = [[row[place] if place < len(row) else "" for row in rows] for place in range(len(self._names))]
         pairs = list(zip(self._names, columns, strict=True))
+        if self._numbered and len(pairs) == 1:  # As pandas saves a Series, under a 0.
+            return "keep" if "integer" in map(_form, columns[0]) else "ask"
         expected = len(rows) * math.prod(column.count(name) / max(1, len(rows)) for name, column in pairs)
         if self._numbered and expected >= _LIKELY:
             return "keep"
@@ -82,6 +91,10 @@ class Repeats:
             return True
         return bool(self.titles) and _bare(cells) in self.titles
 
+    def holds_data(self, cells: Sequence[str]) -> bool:
+        """For a quick look at the first rows."""
+        return not self.is_repeat(cells) or (self.verdict == "keep" and not self.is_sep_line(cells))
+
     def is_sep_line(self, cells: Sequence[str]) -> bool:
         return "=" in cells[0][:6] and declared_delimiter(self._delimiter.join(cells)) is not None
 
@@ -93,13 +106,18 @@ class Repeats:
             return True
         return any(_bare(cells[:1]) == title[:1] for title in self.titles)
 
-    def begins_with_name(self, cells: Sequence[str]) -> bool:
-        first = cells[0].strip()
-        return len(first) <= self._longest and self._known.issuperset(_bare([first]))
+    def may_be_header(self, cells: Sequence[str]) -> bool:
+        """A quick test, which most rows fail."""
+        first = cells[0].strip(_WRAPPING)
+        if first[:2].isascii() and first[:1].lower() not in self._initials:
+            return False
+        if len(first) > self._longest or len(set(cells)) <= len(self._known) / 2:
+            return False
+        return self._known.issuperset(_bare([first]))
 
     def order(self, cells: Sequence[str]) -> list[int] | None:
         """For a row that spells the header, where each of the header's columns is in it."""
-        if not self.begins_with_name(cells):
+        if not self.may_be_header(cells):
             return None
         bare = _bare(cells)
         exact, spelled = ([cell.strip(f"{BOM} ") for cell in row[: len(bare)]] for row in (cells, self._spelled))
@@ -116,7 +134,7 @@ class Repeats:
 
     def is_other_header(self, cells: Sequence[str]) -> bool:
         """Whether a row begins as the header does and has most of its names, but not all."""
-        if self._numbered or len(self._names) < 3 or not self.begins_with_name(cells):
+        if self._numbered or len(self._names) < 3 or not self.may_be_header(cells):
             return False
         bare = _bare(cells)
         shared = self._known.intersection(bare) - {""}
@@ -124,35 +142,49 @@ class Repeats:
 
     def may_occur(self, data: bytes, starts: NDArray[np.intp]) -> bool:
         """Whether some row may be a header or a `sep=` line. It is quick, as the first bytes rule out most rows."""
-        is_filler, is_initial, pattern = self._filter
+        is_filler, may_follow, pattern = self._filter
         codes = np.frombuffer(data, np.uint8)
-        initials = codes[starts]
-        seconds = codes[np.minimum(starts + 1, len(codes) - 1)]
-        doubtful = is_initial[initials] | (is_filler[initials] & (is_filler | is_initial)[seconds])
-        return any(map(pattern.match, repeat(data), starts[doubtful].tolist()))
+        starts = starts + is_filler[codes[starts]]  # Past a quote.
+        padded = starts[is_filler[codes.take(starts, mode="clip")]]
+        for offset, is_possible in enumerate(may_follow):
+            starts = starts[is_possible[codes.take(starts + offset, mode="clip")]]
+        return any(map(pattern.match, repeat(data), [*starts.tolist(), *padded.tolist()]))
 
     @cached_property
     def _filter(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_], re.Pattern[bytes]]:
-        """The bytes that may precede a first word, those that may begin it, and a pattern for the first words."""
+        """The bytes that may precede a first word, those that may be at each offset in it, and a pattern."""
         fillers = f" \t\r\n\"'\\{self._delimiter}"
         words = [word for word in re.split(f"[{re.escape(fillers)}]+", " ".join(self._spelled)) if word]
-        if self.verdict == "keep":
-            leading = []
-        elif self._numbered:
-            leading = [{word.encode()} for word in words[:_TOO_MANY_FOR_CHANCE]]
-        else:  # The columns may come in any order.
-            leading = [{each for word in words for each in _spellings(word)}] * min(2, len(words))
-        filler = b"[" + re.escape(fillers.encode()) + b"]"
-        choices = [b"sep=", codecs.BOM_UTF8]
-        initials = [b"s", b"S", codecs.BOM_UTF8]
-        if leading:
-            choices.append(b"".join(b"(?:%b)%b+" % (b"|".join(map(re.escape, each)), filler) for each in leading))
-            initials += leading[0]
-        pattern = re.compile(b"%b*(?:%b)" % (filler, b"|".join(choices)), re.IGNORECASE)
-        codes = np.arange(256)
-        return np.isin(codes, list(fillers.encode())), np.isin(codes, [word[0] for word in initials]), pattern
+        filler = f"[{re.escape(fillers)}]"
+        numerals = [word for word in words if NUMERAL.fullmatch(word)]
+        others = {each for word in words if not NUMERAL.fullmatch(word) for each in _spellings(word)}
+        rest = ""
+        if len(others) > _MOST_WORDS:
+            others, rest = {word[:_LEADING_BYTES] for word in others}, f"[^{re.escape(fillers)}]*"
+        word = f"(?:{'|'.join(map(re.escape, others))}){rest}{filler}+"
+
+        # Words may come in any order. Numbers must keep theirs, or most rows of numbers would pass.
+        choices, initials = ["sep=", BOM], {"sep=", BOM, *others, *numerals}
+        if (len(numerals) > 1 or self._numbered) and numerals and not (self._numbered and self.verdict == "keep"):
+            choices.append("".join(f"{re.escape(each)}{filler}+" for each in numerals[:_TOO_MANY_FOR_CHANCE]))
+        if others and numerals:
+            choices.append(f"(?:[0-9.+-]+{filler}+){{0,3}}{word}")
+        elif others:
+            choices.append(word * 2 if len(words) > 1 else f"{word}(?<=[\r\n])")
+        pattern = re.compile(f"{filler}*(?:{'|'.join(choices)})".encode(), re.IGNORECASE)
+        may_follow = np.zeros((_LEADING_BYTES, 256), bool)
+        for beginning in {each.encode()[:_LEADING_BYTES] for each in initials}:
+            may_follow[range(len(beginning)), list(beginning.lower())] = True
+            may_follow[range(len(beginning)), list(beginning.upper())] = True
+            may_follow[len(beginning) : len(beginning) + 1, list(fillers.encode())] = True
+            may_follow[len(beginning) + 1 :] = True
+        return np.isin(np.arange(256), list(fillers.encode())), may_follow, pattern
 
 
-def _spellings(word: str) -> set[bytes]:
+def _spellings(word: str) -> set[str]:
+    """Those that a pattern of bytes needs, since it ignores the case of ASCII letters alone."""
+    if word.isascii():
+        return {word.lower()}
     cases = (word, word.lower(), word.upper(), word.capitalize())
-    return {unicodedata.normalize(form, each).encode() for each in cases for form in ("NFC", "NFD")} | {word.encode()}
+    forms = {word, *(unicodedata.normalize(form, each) for each in cases for form in ("NFC", "NFD"))}
+    return {each.encode().lower().decode() for each in forms}

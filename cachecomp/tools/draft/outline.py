@@ -41,8 +41,7 @@ def outline(path: Path, encoding: str) -> tuple[dict[str, Any], list[str]]:
     top = next(fitting, 0)
     first, *body = rows[top:]
     repeats = Repeats(first, delimiter, rows[:top], body)
-    if repeats.verdict != "keep":
-        body = [row for row in body if not repeats.is_repeat(row) and not repeats.may_be_title(row)]
+    body = [row for row in body if repeats.holds_data(row) and not repeats.may_be_title(row)]
     keys: dict[str, Any] = {} if encoding == "utf-8" else {"encoding": encoding}
     if _is_header([cell.strip() for cell in first], [row for row in body if len(row) == width]):
         return keys | ({} if delimiter == "," else {"delimiter": delimiter}), [cell.strip() for cell in first]

@@ -44,6 +44,8 @@ def test_joined_files_read_as_one(tables, small_chunks, parts, top, delimiter):
         ("0,1\n0.5,1.5\n" * 2, NUMBERS, {}, [[0.5, 1.5]] * 2),
         ("0,1,2,3,4\n1,1,1,1,1\n" * 2, NUMBERS, {}, [[1] * 5] * 2),
         ("0,1\n0,0\n1,1\n0,1\n1,0\n0,0\n1,1\n", NUMBERS, {}, [[0, 0], [1, 1], [0, 1], [1, 0], [0, 0], [1, 1]]),
+        ("y,2020,2021\n1,2,3\n2021,Y,2020\n6,4,5\n", NUMBERS, {}, [[1, 2, 3], [4, 5, 6]]),
+        ("0\n1\n0\n1\n", NUMBERS, {}, [[1], [0], [1]]),
         ("x\n1\nx\n2\n", NUMBERS, {}, [[1], [2]]),
         ("text\ngood film\ntext\ndull film\n", TEXT, {}, ["good film", "dull film"]),
         ("text\ncat\n\ufefftext\ndog\n", TEXT, {}, ["cat", "dog"]),
@@ -70,6 +72,7 @@ def test_only_data_become_rows(tables, content, field, options, expected):
     ("content", "field", "options", "message"),
     [
         ("text\ncat\ntext\ndog\n", TEXT, {}, "line 3: 'text' may repeat the header.*`repeated_headers: skip`"),
+        ("0\n0.5\n0\n1.5\n", NUMBERS, {}, "line 3: '0' may repeat the header"),
         ("0,1\n5,3\n0,1\n", NUMBERS, {}, "line 3: '0,1' may repeat the header"),
         ("id,text,y\n1,a,b\nid,text,z\n", TEXT, {}, "line 3: .* header of a file with other columns"),
         ("sep=;\n1,5;2\n", TEXT, {"names": ["text", "y"], "delimiter": ","}, "`sep=` line says ';'"),
@@ -81,6 +84,11 @@ def test_a_doubtful_row_is_refused_on_its_line(tables, content, field, options, 
         tables.column(content, field, **options)
 
 
+def test_the_header_of_a_wide_table_is_found(tables):
+    tables.write((",".join(f"gene{number}" for number in range(300)) + "\n" + "7," * 299 + "7\n") * 2)
+    assert tables.rows({"all": NUMBERS})["all"].tolist() == [[7] * 300] * 2
+
+
 def test_a_header_far_down_a_large_file_is_found(tables):
-    tables.write(("x,y\n" + "1234.5,2345.5\n" * 200_000) * 2)
-    assert tables.rows({"all": NUMBERS})["all"].shape == (400_000, 2)
+    tables.write(("x,y\n" + "1234.50000000000000,2345.50000000000000\n" * 60_000) * 2)
+    assert tables.rows({"all": NUMBERS})["all"].shape == (120_000, 2)
