@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu.convert import Formula, formula
 from cachecomp.kernels.cpu.jit import brief_kernel, helper, lean_kernel
+from cachecomp.kernels.cpu.pages import fault_in
 from cachecomp.kernels.cpu.resample import Pixels, resize, scratch_bytes
 from cachecomp.kernels.cpu.simd import allocate, finish_streaming, release, signed
 from cachecomp.kernels.cpu.taps import LONGEST_SIDE, Axis, Resizing, resizing
@@ -27,6 +28,7 @@ Geometry = tuple[Ints, Ints, Ints, NDArray[np.bool_]]  # A View's box, size, win
 
 _STREAM_FROM = 8 << 20  # Output bytes beyond which the CPU's caches would not keep them anyway.
 _LARGEST_AHEAD = 1 << 20  # Bytes of a plane beyond which a prefetched sample would not stay in them either.
+_SMALL_PLANE = 2048  # Few such samples are the first on their pages, so mapping them ahead gains nothing.
 _INT64, _UINT64, _BOOL = np.dtype(np.int64), np.dtype(np.uint64), np.dtype(np.bool_)
 _FAULTS = (
     "",
@@ -107,6 +109,15 @@ def _survey(shapes: Ints, out_shapes: Ints, geometry: Geometry | None, channels:
 
 
 @helper
+def _fault_in_rows(sources: Addresses, shapes: Ints, i: int, top: int, rows: int) -> None:
+    """Map some rows of sample `i`, so that they can be prefetched."""
+    width, plane = shapes[i, 2], shapes[i, 1] * shapes[i, 2]
+    if plane > _SMALL_PLANE:
+        for channel in range(shapes[i, 0]):
+            fault_in(signed(sources[i]) + channel * plane + top * width, rows * width)
+
+
+@helper
 def _output(
     target: int, pixels: int, stream: bool, sources: Addresses, shapes: Ints, i: int, top: int, rows: int
 ) -> Output:
@@ -126,6 +137,7 @@ def _gather_whole(
     for i in range(len(sources)):
         total, following = shapes[i, 1] * shapes[i, 2], min(i + 1, len(sources) - 1)
         if total:
+            _fault_in_rows(sources, shapes, following, 0, shapes[following, 1])
             out = _output(targets[i], total, stream, sources, shapes, following, 0, shapes[following, 1])
             source = Pixels(signed(sources[i]), shapes[i, 0], total, shapes[i, 2], 1)
             write_planes(out, source, 0, total, mixed, how, scratch)
@@ -163,6 +175,10 @@ def _gather_views(
         columns, across = _cut(geometry, i, 1, mode)
         if rows.wanted == 0 or columns.wanted == 0:
             continue
+        following, pixels = min(i + 1, len(sources) - 1), rows.wanted * columns.wanted
+        if i == 0:
+            _fault_in_rows(sources, shapes, i, box[i, 0], box[i, 2])
+        _fault_in_rows(sources, shapes, following, box[following, 0], box[following, 2])
         needed = own = window_bytes(columns.wanted)
         if method is not None:
             needed += scratch_bytes(channels, source.step, down, across, method)
@@ -177,7 +193,6 @@ def _gather_views(
                 part = resize(source, down, across, method, scratch + own)
                 corner = part.address - down.first * part.stride - across.first
                 source = Pixels(corner, channels, part.plane, part.stride, 1)
-        following, pixels = min(i + 1, len(sources) - 1), rows.wanted * columns.wanted
         out = _output(targets[i], pixels, stream, sources, shapes, following, box[following, 0], box[following, 2])
         write_window(out, source, rows, columns, mode, fill, mixed, how, scratch)
     finish_streaming()
