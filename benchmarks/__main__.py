@@ -8,19 +8,32 @@ import time
 from pathlib import Path
 
 import click
+import xxhash
 
 from benchmarks import machine, report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.runner import Runner
 from benchmarks.sources import Sources
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import BASELINE, OURS, WORKLOADS
 
 _PATH = click.Path(path_type=Path, resolve_path=True)
+_CONTENDER = click.Choice([name for name in CONTENDERS if name != BASELINE])
 _WORK = Path(tempfile.gettempdir()) / f"cachecomp-bench-{os.getuid()}"
 
 
 def _test_data(name):
     return Path(folder) / name if (folder := os.environ.get("CACHECOMP_TEST_DATA")) else None
+
+
+def _package_alone(checkout, work):
+    """A folder with a checkout's package but not its benchmarks. It stays, and so do the kernels compiled from it."""
+    if not (checkout / OURS / "__init__.py").is_file():
+        raise click.BadParameter(f"{checkout} is not a checkout of {OURS}.", param_hint="--baseline")
+    folder = work / f"baseline-{xxhash.xxh32_hexdigest(bytes(checkout))}"
+    if not folder.exists():
+        folder.mkdir()
+        (folder / OURS).symlink_to(checkout / OURS)
+    return folder
 
 
 @click.command(epilog=f"Workloads: {', '.join(WORKLOADS)}.")
@@ -29,10 +42,11 @@ def _test_data(name):
 @click.option("--texts", type=_PATH, default=_test_data("sentiment/sentiment.test.data"), help="A text on each line.")
 @click.option("--work", type=_PATH, default=_WORK, help="Scratch space on a disk. Sources are kept there between runs.")
 @click.option("--results", type=_PATH, help="Default: benchmarks/results, or with --quick a folder under --work.")
-@click.option("--only", type=click.Choice(CONTENDERS), multiple=True, help="Run this contender alone; may be repeated.")
+@click.option("--only", type=_CONTENDER, multiple=True, help="Run this contender alone; may be repeated.")
+@click.option("--baseline", type=_PATH, help="Another checkout of cachecomp, to run as one more contender.")
 @click.option("--quick", is_flag=True, help="Tiny sizes: shows that it all works, not how fast.")
 @click.option("--redraw", is_flag=True, help="Only write the table and the chart again.")
-def main(workloads, images, texts, work, results, only, quick, redraw):
+def main(workloads, images, texts, work, results, only, baseline, quick, redraw):
     """Time cachecomp beside its peers, check its batches, and merge the figures into the results."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that stores, trials and cgroups are cleared away.
     results = results or (work / "quick-results" if quick else machine.RESULTS)
@@ -40,7 +54,7 @@ def main(workloads, images, texts, work, results, only, quick, redraw):
     run = {"run": time.strftime("%Y-%m-%d %H:%M:%S"), "machine": machine.description(), "quick": quick}
     faults = []
     with tempfile.TemporaryDirectory(prefix="stores-", dir=work) as scratch:
-        runner = Runner(Sources(work, images, texts), Path(scratch), quick)
+        runner = Runner(Sources(work, images, texts), Path(scratch), quick, baseline and _package_alone(baseline, work))
         for name in () if redraw else workloads or WORKLOADS:
             records, started = {}, time.perf_counter()
             for contender, record in runner.run(name, only):

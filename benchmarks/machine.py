@@ -10,7 +10,9 @@ from pathlib import Path
 
 CORES = len(os.sched_getaffinity(0))
 RESULTS = Path(__file__).parent / "results"
-_PACKAGES = "cachecomp torch torchvision numpy numba pillow ffcv tensordict litdata pandas pyarrow tokenizers"
+_PACKAGES = (
+    "cachecomp torch torchvision numpy numba pillow ffcv tensordict litdata turboloader pandas pyarrow tokenizers"
+)
 
 
 class NotRun(Exception):

@@ -6,7 +6,7 @@ from statistics import median
 
 from benchmarks.checks import ALIKE, EXACT
 from benchmarks.contenders import CONTENDERS, title
-from benchmarks.workloads import BATCH, OURS, WORKLOADS, rate
+from benchmarks.workloads import BASELINE, BATCH, KEPT, OURS, WORKLOADS, rate
 
 _RIGHT = EXACT, ALIKE
 _TIMED_IN_SECONDS = ("rebuild", "startup")
@@ -14,14 +14,19 @@ _METHOD = f"""## Method
 
 - Batches of {BATCH}, shuffled. Each contender and setting runs in a fresh process; cachecomp runs at its defaults, and
   a peer's fastest setting counts. The consumer only counts the samples.
-- A figure is the median of the epochs after the first, or of whole builds, with the slowest and the fastest in
-  brackets. The page cache is warm, except in the `cold` workloads, whose epochs are cut off after 12 s (the
-  memmap's after 5 s); what had been read ahead by then counts as waste.
+- *Samples a second* is the median of the epochs after the first, or of whole builds, with the slowest and the fastest
+  in brackets. The page cache is warm, except in the `cold` workloads. There every epoch is the first after opening, and
+  is cut off after 12 s (the memmap's after 5 s); what had been read ahead by then counts as waste.
+- *First epoch* is the rate of a new loader on a store that has just been opened, with no page mapped and no output
+  buffer yet, in a process that has loaded the contender's code: the median of up to three. *In a new process* is the
+  rate of the very first epoch, counted from the end of `import torch`, with imports, start-up and new memory.
+- *The memory's limit* is `memmove` of an epoch's bytes on all cores, or `memset` of its output alone where that is
+  converted to floats. *The disk's limit* is reading the cache's files with `O_DIRECT` in blocks of 4 MiB.
 - Sources repeat a few distinct samples, each stored separately. torch on the fly runs a shorter epoch of them.
 - Every contender gives the same dtypes and shapes. FFCV keeps its channels-last strides. Peers may reuse their output
   buffers at once, and their builds need not reach the disk. LitData shuffles chunks and the samples within each, which
   mixes far less.
-- *Output* compares the first epoch with torchvision's (or the source's) own: every sample's bits, or for random
+- *Output* compares one epoch with torchvision's (or the source's) own: every sample's bits, or for random
   pipelines the distribution of nine features of 1,024 samples (4,096 small ones). One bit makes a sample differ, as
   it does where a peer normalises by other arithmetic.
 - *First batch* counts from the end of `import torch`, with cachecomp's kernels compiled before. Builds exclude imports.
@@ -60,7 +65,8 @@ def is_fault(contender, record):
 
 
 def line(name, contender, record):
-    return f"{title(contender)}: {record.get('problem') or _speed(name, record)}  {record.get('check', '')}"
+    first = f", first epoch {_round(record['rows'] / record['first_epoch'])}" if "first_epoch" in record else ""
+    return f"{title(contender)}: {record.get('problem') or _speed(name, record)}{first}  {record.get('check', '')}"
 
 
 def write(folder):
@@ -88,13 +94,16 @@ def _measured(records):
 
 def _targets(name, records):
     measured = _measured(records)
-    for target in WORKLOADS[name].targets:
+    for target in (*WORKLOADS[name].targets, *([KEPT] if BASELINE in measured else [])):
         try:
             value = target.value(measured)
         except KeyError:
             yield f"`{name}`", target.text, "", "not run"
             continue
-        result = "met" if (value <= target.bound if target.at_most else value >= target.bound) else "missed"
+        if target.bound is None:
+            result = "no target"
+        else:
+            result = "met" if (value <= target.bound if target.at_most else value >= target.bound) else "missed"
         if is_fault(OURS, measured[OURS]):
             result = "missed: wrong output"
         if absent := [title(rival) for rival in target.rivals if rival not in measured]:
@@ -131,6 +140,8 @@ def _cells(name, contender, measured):
     return {
         "Contender": title(contender),
         "Seconds" if kind in _TIMED_IN_SECONDS else "Samples a second": _speed(name, record),
+        "First epoch": shown("first_epoch", lambda seconds: _round(record["rows"] / seconds)),
+        "In a new process": shown("last_batch", lambda seconds: _round(record["rows"] / seconds)),
         "First batch": shown("first_batch", "{:.2f} s".format),
         "Memory": shown("memory", _size),
         "Memory at a tenth of the rows": shown("memory_at_a_tenth", _size),

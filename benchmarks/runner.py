@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks import checks, contenders, machine
 from benchmarks.job import Job
 from benchmarks.machine import NotRun
-from benchmarks.workloads import BATCH, OURS, WORKLOADS, rate
+from benchmarks.workloads import BASELINE, BATCH, OURS, WORKLOADS, rate
 
 _CHECKOUT = Path(__file__).parent.parent
 _LONGEST_TRIAL = 600
@@ -29,20 +29,24 @@ class Failed(Exception):
 class Runner:
     """Each method that a workload's `kind` names gives one contender's record."""
 
-    def __init__(self, sources, scratch, quick):
+    def __init__(self, sources, scratch, quick, baseline=None):
+        """`baseline` is a folder that holds another version of the package, and nothing else."""
         self._sources, self._scratch, self._quick = sources, scratch, quick
         self._repeats = 1 if quick else 3
-        self._built = {}
+        self._built, self._baseline = {}, baseline
 
     def run(self, name, only):
         """Yields each contender and its record."""
         workload = WORKLOADS[name]
-        for contender in (each for each in (OURS, *workload.peers) if not only or each in only):
+        chosen = [each for each in (OURS, *workload.peers) if not only or each in only]
+        if self._baseline:
+            chosen.insert(1, BASELINE)
+        for contender in chosen:
             try:
                 if missing := contenders.missing(contender):
                     raise NotRun(f"{missing} is not installed")
-                if contender == OURS:  # Its kernels are compiled once on a machine, not in each process.
-                    self._trial("warm_up", OURS, self._job(name, BATCH), self._empty("warm-up"))
+                if contender in (OURS, BASELINE):  # Kernels are compiled once on a machine, not in each process.
+                    self._trial("warm_up", contender, self._job(name, BATCH), self._empty("warm-up"))
                 rows = workload.rows
                 if contender == "torch" and workload.fly_rows:
                     rows = workload.fly_rows * math.ceil(machine.CORES / 2)
@@ -53,7 +57,7 @@ class Runner:
             except Failed as reason:
                 yield contender, {"problem": f"failed: {reason}"}
         # Later workloads share the peers' stores of photos; a cache of ours also holds its live steps.
-        for key in [key for key in self._built if key[0] == OURS or key[1] != "photos"]:
+        for key in [key for key in self._built if key[0] in (OURS, BASELINE) or key[1] != "photos"]:
             shutil.rmtree(self._built.pop(key)[0], ignore_errors=True)
 
     def load(self, contender, job, **options):
@@ -61,9 +65,11 @@ class Runner:
         options = {"epochs": 2 if self._quick else 3, "seconds": 0 if self._quick else 1.5} | options
 
         def attempt(setting, best):
-            return {"rows": job.rows} | self._trial("load", contender, job, store, setting, best=best, **options)
+            return self._trial("load", contender, job, store, setting, best=best, **options)
 
         record = _best(contenders.module(contender).settings(job.workload), attempt)
+        if "summary" not in record:  # A limit of the hardware.
+            return {key: value for key, value in record.items() if key != "memory"}
         judged = _judged(job, record.pop("summary"))
         return built | record | judged
 
@@ -104,16 +110,22 @@ class Runner:
         return built | trials[0] | {"seconds": seconds} | self._read_back(contender, job, store)
 
     def startup(self, contender, job):
-        compileall.compile_dir(_CHECKOUT / OURS, quiet=2)  # As installing it does.
+        compileall.compile_dir(self._folders(contender)[0] / OURS, quiet=2)  # As installing it does.
         store, built = self._store(contender, job)
         trials = [self._trial("load", contender, job, store) for _ in range(self._repeats)]
         help_seconds = []
         for _ in range(5):
             started = time.perf_counter()
-            subprocess.run([sys.executable, "-m", OURS, "--help"], cwd=_CHECKOUT, capture_output=True, check=True)
+            subprocess.run(
+                [sys.executable, "-m", OURS, "--help"], cwd=self._folders(contender)[0], capture_output=True, check=True
+            )
             help_seconds.append(time.perf_counter() - started)
         times = {"seconds": [trial["first_batch"] for trial in trials], "help_seconds": help_seconds}
         return built | times | {"memory": trials[0]["memory"]} | _judged(job, trials[0]["summary"])
+
+    def _folders(self, contender):
+        """Where its processes find cachecomp, and then the benchmarks."""
+        return [self._baseline, _CHECKOUT] if contender == BASELINE else [_CHECKOUT]
 
     def _job(self, name, rows):
         return self._sources.provide(Job(name, rows, self._sources.folder))
@@ -147,10 +159,12 @@ class Runner:
         request = {"action": action, "contender": contender, "job": dataclasses.astuple(job), "store": store}
         request = json.dumps(request | {"setting": setting or {}} | options, default=str)
         answer, log = self._scratch / "answer.json", self._scratch / "log"
+        folders = self._folders(contender)
         with log.open("w") as output:
             process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.trial", request, answer],
-                cwd=_CHECKOUT,
+                cwd=folders[0],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))},
                 stdout=output,
                 stderr=output,
                 process_group=0,

@@ -13,6 +13,7 @@ from benchmarks.checks import Summary
 from benchmarks.job import Job  # Imports torch, which no clock below counts.
 
 _HOPELESS = 0.75  # A setting below this share of the best one's rate gets no further epochs.
+_FIRST_EPOCHS = 3  # Each after opening the store anew; slow contenders get fewer.
 
 
 def build(contender, job, store, setting):
@@ -31,34 +32,62 @@ def warm_up(contender, job, store, setting):
 
 
 def load(contender, job, store, setting, epochs=0, seconds=0, best=0, cold=False, longest=None):
-    """A first epoch that is checked, then at least `epochs` timed ones, for at least `seconds`."""
+    """At least `epochs` timed epochs, for at least `seconds`, beside the first ones; then one that is checked."""
     started = time.perf_counter()
-    make = contenders.module(contender).loader
-    loader, summary, answer, whole = make(job, store, **setting), Summary(job.workload.is_random), {}, True
-    for batch in loader:
-        answer.setdefault("first_batch", time.perf_counter() - started)
-        summary.add(batch)
-        if longest and time.perf_counter() > started + answer["first_batch"] + longest / 4:
-            whole = False
-            break
-    del batch
+    module = contenders.module(contender)
+    is_limit, rows = getattr(module, "IS_LIMIT", False), job.rows // job.workload.ranks
+
+    def opened():
+        gc.collect()  # Unmaps the files of a loader that has been dropped. Mapped pages cannot be evicted.
+        if cold:
+            machine.flush(store, evict=True)
+        return module.loader(job, store, **setting)
+
+    loader, answer = module.loader(job, store, **setting), {"rows": rows}
+    if cold or not epochs:
+        answer |= {} if is_limit else _checked(loader, job, started, longest)
+    else:
+        answer |= _first_of_process(loader, started)
     times, ratios, until = [], [], time.perf_counter() + seconds
     while len(times) < epochs or time.perf_counter() < until:
         if cold:
-            del loader  # Mapped pages cannot be evicted.
-            gc.collect()
-            machine.flush(store, evict=True)
-            loader = make(job, store, **setting)
+            del loader
+            loader = opened()
         read = machine.bytes_read()
-        took, share = _epoch(loader, job.rows, longest)
+        took, share = _epoch(loader, rows, longest)
         times.append(took / share)
         if cold:
             ratios.append((machine.bytes_read() - read) / (machine.disk_size(store) * share))
-            answer["cut_off"] = share < 1
-        if job.rows / min(times) < _HOPELESS * best:
+            answer |= {"cut_off": share < 1, "read_ratio": median(ratios)}
+        if rows / min(times) < _HOPELESS * best:
+            return answer | {"seconds": times}
+    if is_limit:
+        return {key: answer[key] for key in answer.keys() & {"rows", "read_ratio"}} | {"seconds": times}
+    if epochs and not cold:
+        firsts = []
+        while len(firsts) < _FIRST_EPOCHS and sum(firsts) < seconds + 0.1:
+            del loader
+            loader = opened()
+            firsts.append(_epoch(loader, rows, None)[0])
+        answer |= {"first_epoch": median(firsts), "summary": _checked(loader, job, started, None)["summary"]}
+    return answer | {"seconds": times}
+
+
+def _first_of_process(loader, started):
+    """The times from `started` to the first batch and to the last, with the imports and the start-up that they need."""
+    times = [time.perf_counter() - started for _ in loader]
+    return {"first_batch": times[0], "last_batch": times[-1]}
+
+
+def _checked(loader, job, started, longest):
+    summary, first, whole = Summary(job.workload.is_random), None, job.workload.ranks == 1
+    for batch in loader:
+        first = first or time.perf_counter() - started
+        summary.add(batch)
+        if longest and time.perf_counter() > started + first + longest / 4:
+            whole = False
             break
-    answer |= {"seconds": times, "summary": summary.result(whole)}
-    return answer | ({"read_ratio": median(ratios)} if cold else {})
+    return {"first_batch": first, "summary": summary.result(whole)}
 
 
 def _epoch(loader, rows, longest):

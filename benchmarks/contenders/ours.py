@@ -1,6 +1,11 @@
 """cachecomp, always at its defaults."""
 
+import itertools
+
+from torch.utils import data
+
 import cachecomp
+from benchmarks.contenders.common import Epochs
 from benchmarks.workloads import BATCH
 
 
@@ -33,4 +38,20 @@ def opened(store):
 
 
 def loader(job, store):
-    return cachecomp.DataLoader(opened(store), BATCH, shuffle=True)
+    dataset = _concatenated(job, store) if job.workload.parts > 1 else opened(store)
+    if job.workload.ranks == 1:
+        return cachecomp.DataLoader(dataset, BATCH, shuffle=True)
+    sampler, epochs = data.DistributedSampler(dataset, job.workload.ranks, rank=0), itertools.count()
+    batches = cachecomp.DataLoader(dataset, BATCH, sampler=sampler)
+
+    def epoch():
+        sampler.set_epoch(next(epochs))
+        return iter(batches)
+
+    return Epochs(epoch)
+
+
+def _concatenated(job, store):
+    """The same rows, from as many maps of the cache as the workload has parts."""
+    parts = job.workload.parts
+    return data.ConcatDataset(data.Subset(opened(store), range(part, job.rows, parts)) for part in range(parts))
