@@ -32,6 +32,7 @@ class Field:
         self.leaf, self.shape, self.itemsize = parts[0].leaf, parts[0].shape, parts[0].dtype.itemsize
         self.equal_rows = parts[0].index is None
         self.stacks = self.equal_rows and stacks(self.leaf)
+        self.has_info = any(part.info for part in parts)
         self.size = sum(part.size for part in parts)
         self.rows = sum(part.rows for part in parts)
         self.row_bytes = self.size // self.rows  # On average.
@@ -65,7 +66,17 @@ class Field:
         copy_unequal(rows.addresses, sizes, flat.ctypes.data)
         equal = self.equal_rows and self.leaf.kind != "text"
         block = Block(flat.reshape(len(indices), *first.shards[0].shape[1:])) if equal else Block(flat, rows.shapes)
-        return block.texts() if self.leaf.kind == "text" else list(map(decoder(self.leaf), block.rows()))
+        if self.leaf.kind == "text":
+            return block.texts()
+        return self.with_info(list(map(decoder(self.leaf), block.rows())), indices)
+
+    def with_info(self, images: list[Any], indices: Ints) -> list[Any]:
+        """Give PIL images the `info` that was stored with their rows."""
+        if self.has_info:
+            for owner, places, own in partition(indices, self._ends):
+                for place, index in zip(places.tolist(), own.tolist(), strict=True):
+                    self.parts[owner].with_info(images[place], index)
+        return images
 
 
 def stacks(leaf: Leaf) -> bool:

@@ -16,13 +16,13 @@ import numpy as np
 from cachecomp.cache import Cache
 from cachecomp.compiler.columns import Written, write_columns
 from cachecomp.compiler.plan import LIVE_STEPS, Options, Plan, working_output
+from cachecomp.compiler.producer import name_of
 from cachecomp.compiler.publish import assemble
 from cachecomp.compiler.report import plan_lines, result_lines
 from cachecomp.compiler.rounds import make_pieces, progress_bar
-from cachecomp.compiler.stock import parts_of
-from cachecomp.compiler.task import name_of
+from cachecomp.compiler.stock import stored_nodes, stored_parts
 from cachecomp.errors import CacheError
-from cachecomp.sources.source import UNVOUCHED, Source
+from cachecomp.sources.source import Source
 from cachecomp.sources.splitting import CannotSplit
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
@@ -31,10 +31,9 @@ from cachecomp.store import integrity, sealed
 from cachecomp.store.commit import commit
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location
-from cachecomp.store.manifest import FORMAT_VERSION, Manifest
+from cachecomp.store.manifest import Manifest
 from cachecomp.store.output import Output
 from cachecomp.store.push import Destination
-from cachecomp.store.structure import field_names
 from cachecomp.store.target import Target
 from cachecomp.text import counted, duration, size_text
 
@@ -149,12 +148,11 @@ def _stage(request: Request, target: Target, just_built: bool, say: Say) -> _Sta
 
 
 def _update(source: Source, request: Request, target: Target, just_built: bool, say: Say) -> tuple[Plan, Generation]:
-    plan = Plan(source, request.where, target.output, request.options)
-    # Every rank of a job may call this at once. What one has just built needs no vouching for the others.
-    if plan.previous and (plan.is_current or (just_built and plan.changes == [UNVOUCHED] and not plan.damaged)):
-        is_old_format = plan.previous.manifest.format_version < FORMAT_VERSION
-        if not (is_old_format and target.is_writable()):
-            return plan, plan.previous
+    plan = Plan(source, request.where, target.output, request.options, just_built)
+    if plan.previous and plan.is_current:
+        return plan, plan.previous
+    if plan.previous and not target.is_writable() and plan.is_current_but_for_format:
+        return plan, plan.previous
     target.require_writable()
     return plan, _rebuild(plan, target.published(), say)
 
@@ -228,16 +226,8 @@ def _columns(plan: Plan) -> dict[str, Written]:
 
 def _streamed(plan: Plan, previous: Generation) -> dict[str, Written]:
     """The columns as the previous build wrote them."""
-    fields, written = previous.manifest.fields, {}
-    pairs = [(plan.source.sample, previous.manifest.sample)]
-    while pairs:
-        template, node = pairs.pop()
-        if not isinstance(template, str):
-            pairs += zip(template.members, getattr(node, "members", ()), strict=True)
-        elif template not in plan.work:
-            parts = {name: (fields[name].leaf, parts_of(previous, fields[name])) for name in field_names(node)}
-            written[template] = Written(node, parts)
-    return written
+    nodes = stored_nodes(plan.source.sample, previous.manifest.sample)
+    return {name: Written(node, stored_parts(previous, node)) for name, node in nodes.items() if name not in plan.work}
 
 
 def check(plan: Plan) -> None:

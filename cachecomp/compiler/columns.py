@@ -1,17 +1,15 @@
 """Writing the parts of a sample that come as a stream: labels, tables, iterable datasets."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.compiler.plan import Plan
-from cachecomp.compiler.producer import Producer
+from cachecomp.compiler.producer import AtHand, Producer
 from cachecomp.errors import CacheError
-from cachecomp.sources.source import Loaded
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf, decoder
 from cachecomp.store.shards import FieldWriter, Part
@@ -25,22 +23,10 @@ class Written(NamedTuple):
     fields: dict[str, tuple[Leaf, list[Part]]]
 
 
-@dataclass
-class _AtHand:
-    """Loads values that are in memory already, by their place in the stream."""
-
-    values: Sequence[Any] = ()
-    start: int = 0
-    own_code: Sequence[Any] = ()
-
-    def __call__(self, item: int) -> Loaded:
-        return self.values[item - self.start], b"", False
-
-
 class _Column:
     def __init__(self, plan: Plan, name: str, stack: contextlib.ExitStack) -> None:
         self._plan, self._name, self._stack = plan, name, stack
-        self._load = _AtHand()
+        self._load = AtHand()
         self._producer = Producer(name, self._load, plan.pipelines_of(name), skip=False)
         self._has_steps = any(each.cached or each.max_short_side for each in self._producer.pipelines)
         self._writers: dict[str, tuple[Leaf, FieldWriter]] = {}
@@ -54,7 +40,7 @@ class _Column:
         self._load.values, self._load.start = rows, start
         for first in range(start, start + len(rows), _ROWS_AT_ONCE):
             items = range(first, min(first + _ROWS_AT_ONCE, start + len(rows)))
-            made = [row.arrays for row in self._producer.rows(items, lambda item: f"sample {item}")]
+            made = [row.arrays for row in self._producer.rows(items, self._plan.recorder)]
             assert self._producer.layout is not None
             for (name, leaf), arrays in zip(self._producer.layout.leaves.items(), zip(*made, strict=True), strict=True):
                 self._write(name, leaf, Block.of_rows(arrays))

@@ -1,17 +1,21 @@
 """The usual cached steps, Resize then CenterCrop, straight from decoded pixels and without torch."""
 
 import functools
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from cachecomp.kernels.ops import Filter
 from cachecomp.steps.sizes import centred, resized
 from cachecomp.steps.step import Step
+from cachecomp.store.leaf import planar
 
 _SMALL = 64 * 64  # Pixels that numpy makes planar in less time than a worker would need to load the kernel.
+_LARGEST_CHECKED = 512
 Size = tuple[int, int]
 
 
@@ -26,6 +30,22 @@ class Fused:
         self._filter: Any = self._resize["interpolation"] if self._resize else "bilinear"
         self.covers_all = not rest and self._filter in get_args(Filter)
         self._geometry = functools.lru_cache(4096)(self._geometry_of)
+
+    def agrees_with(self, reference: Callable[[Image.Image], Any]) -> bool:
+        """Whether it gives the installed libraries' pixels on a few images, which it shrinks and enlarges."""
+        if not (self._resize or self._crop or self._max_short_side):
+            return True
+        sizes = [self._max_short_side, self._crop, self._resize and self._resize["size"]]
+        side = min(max(int(np.max(size)) for size in sizes if size), _LARGEST_CHECKED)
+        shapes = [(side * 3 // 2 + 1, side * 2 + 2, 3), (side * 7 // 3 + 3, side + 2, 3), (side // 2 + 2, side + 1, 1)]
+        for shape in shapes:
+            pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+            if (ours := self(pixels)) is not None:
+                theirs = reference(Image.fromarray(pixels if shape[2] == 3 else pixels[..., 0]))
+                if not np.array_equal(ours, planar(np.asarray(theirs))):
+                    logging.getLogger(__name__).info("The fused resize differs from torchvision's, so it is not used")
+                    return False
+        return True
 
     def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8] | None:
         """Planar pixels; None where the crop would pad or the resize would fail, which torchvision then does."""

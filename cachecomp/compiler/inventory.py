@@ -3,28 +3,23 @@
 import contextlib
 import os
 import stat as modes
-import struct
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
+from cachecomp.compiler.notes import read_checked, with_checksum
 from cachecomp.compiler.task import KEY
 from cachecomp.errors import CacheError
 from cachecomp.machine import cores
-from cachecomp.sources.files import Decoder, OwnLoader
+from cachecomp.sources.files import Decoder, OwnLoader, stat_signature
 from cachecomp.sources.source import RowSet
 
 Keys = NDArray[np.bytes_]  # 16 bytes each; zeros where not known.
 _MEMO = np.dtype([("signature", KEY), ("key", KEY), ("size", "<i8")])
 _UNKNOWN = bytes(16)
-_STAT, _64_BITS = struct.Struct("4Q"), 2**64 - 1
-# A file changed this lately could change again within the same tick of a fine or a coarse clock, unseen.
-_FINE_TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
 
 
 def find(wanted: Keys, among: Keys) -> NDArray[np.int64]:
@@ -44,9 +39,8 @@ class Inventory:
         self._paths, self._path, self._key = rowset.items, memo, rowset.load.key
         self.signatures, self._sizes = _stat(rowset)
         self.keys: Keys = np.zeros(len(self._paths), KEY)
-        self._memo: NDArray[Any] = np.zeros(0, _MEMO)
-        with contextlib.suppress(OSError, ValueError):
-            self._memo = np.frombuffer(memo.read_bytes(), _MEMO)
+        longest = _MEMO.itemsize * (4 * len(self._paths) + 1_000_000)  # The source may have had more files.
+        self._memo: NDArray[Any] = np.frombuffer(read_checked(memo, longest), _MEMO)
         self.learn(self._memo["signature"], self._memo["key"])
 
     def learn(self, signatures: Keys, keys: Keys) -> None:
@@ -84,12 +78,12 @@ class Inventory:
         memo = np.rec.fromarrays([self.signatures, self.keys, self._sizes], dtype=_MEMO).tobytes()
         if memo != self._memo.tobytes():
             with contextlib.suppress(OSError):  # It only saves time.
-                self._path.with_suffix(".new").write_bytes(memo)
+                self._path.with_suffix(".new").write_bytes(with_checksum(memo))
                 self._path.with_suffix(".new").replace(self._path)
 
 
 def _stat(rowset: RowSet) -> tuple[Keys, NDArray[np.int64]]:
-    signatures, now = bytearray(), time.time_ns()
+    signatures = bytearray()
     sizes: list[int] = []
     for path in rowset.items:
         try:
@@ -100,11 +94,6 @@ def _stat(rowset: RowSet) -> tuple[Keys, NDArray[np.int64]]:
             listed = f", listed at {rowset.place(len(sizes))}" if rowset.place else ""
             cause = getattr(error, "strerror", error)
             raise CacheError(f"Cannot read {path}{listed}: {cause}. Restore it, or take it off the list.") from None
-        changed = stat.st_ctime_ns
-        if abs(now - changed) < _COARSE_TICK and (changed % 1_000_000 == 0 or abs(now - changed) < _FINE_TICK):
-            signatures += _UNKNOWN
-        else:
-            said = _STAT.pack(stat.st_size, stat.st_mtime_ns & _64_BITS, changed & _64_BITS, stat.st_ino & _64_BITS)
-            signatures += xxhash.xxh3_128_digest(said + path.encode("utf-8", "surrogatepass"))
+        signatures += stat_signature(path, stat) or _UNKNOWN
         sizes.append(stat.st_size)
     return np.frombuffer(signatures, KEY), np.array(sizes, np.int64)

@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import json
+import os
+import uuid
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,23 +15,33 @@ import numpy as np
 import PIL
 import xxhash
 
+from cachecomp.compiler import spot_check, stock
+from cachecomp.compiler.dependencies import DEPENDENCIES, Dependency, changed, stored_in
 from cachecomp.compiler.pipelines import cut_pipelines
 from cachecomp.compiler.producer import Producer
+from cachecomp.compiler.recorder import Recorder
 from cachecomp.compiler.rowwork import RowWork, Schedule
+from cachecomp.compiler.task import Piece
+from cachecomp.compiler.toolchain import is_as_lenient, toolchain_of
 from cachecomp.errors import CacheError, suggest
 from cachecomp.kernels.ops import Ints
-from cachecomp.sources.files import pillow_settings
-from cachecomp.sources.source import RowSet, Source, digest, digest_of_paths
+from cachecomp.sources.source import UNVOUCHED, RowSet, Source, digest, digest_of_paths
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store import integrity
 from cachecomp.store.location import Location, copy_of
-from cachecomp.store.manifest import Compression, Format
+from cachecomp.store.manifest import FORMAT_VERSION, Compression, Format
 from cachecomp.store.output import Output
 from cachecomp.store.structure import member_node
 
 OnError = Literal["raise", "skip"]
-LIVE_STEPS = "the live steps"
-_SKIPPING = "on_error or Pillow's limits"
+LIVE_STEPS = "live_steps"
+_VERSION_1_KEYS = {
+    "Pillow's version": "resampler",
+    "on_error or Pillow's limits": "skipping",
+    **{f"the {key.replace('_', ' ')}": key for key in ("cached_steps", "live_steps", "format", "version", "loader")},
+    **{f"the {key}": key for key in ("files", "paths", "labels", "classes", "dataset", "tensors")},
+}
+_TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage")
 
 
 @dataclass(frozen=True)
@@ -75,30 +88,137 @@ def _resampler(pipelines: Sequence[Pipeline]) -> str:
     return PIL.__version__.rpartition(".")[0] if resizes else ""
 
 
+def _shows_image_info(pipelines: Sequence[Pipeline]) -> bool:
+    """Whether a PIL image reaches the user or a step of theirs, which may then read its `info`."""
+    for pipeline in pipelines:
+        first = next((step for step in pipeline.live if step.api == "user" or step.name in _TO_TENSOR), None)
+        if pipeline.primary and (first is None or first.api == "user"):
+            return True
+    return False
+
+
+def _has_pil_images(piece: Piece) -> bool:
+    return piece.layout is not None and any(leaf.kind == "pil" for leaf in piece.layout.leaves.values())
+
+
 class Plan:
     """Making one reads the source's listing and the previous build. It writes nothing."""
 
-    def __init__(self, source: Source, where: Location, output: Output, options: Options) -> None:
+    def __init__(
+        self, source: Source, where: Location, output: Output, options: Options, just_built: bool = False
+    ) -> None:
+        """`just_built`: another process made the previous build while this one waited, so from the same data."""
         self.source, self.where, self.output, self.options = source, where, output, options
         self.pipelines = cut_pipelines(source, options.transform, options.max_short_side)
+        self.toolchain = toolchain_of(source, self.pipelines)
         self.previous = previous = output.current()
         self.damaged = {s.path for s in integrity.damaged(previous, integrity.touched(previous))} if previous else set()
-        self._skipping = digest(options.on_error, pillow_settings() if options.on_error == "skip" else None)
+        self._before = previous.manifest.identity if previous else {}
+        self._nonce = ""
+        if not source.vouched:
+            self._nonce = (self._before.get(UNVOUCHED) if just_built else None) or uuid.uuid4().hex
+        self.recorder = Recorder()
+        for function in self.toolchain.memoised:  # So that it reads its files again, where the recorder sees it.
+            function.cache_clear()
+        self.findings: dict[str, str] = {}  # What else than the identity shows a change, each with an example.
+        self._carried = self._previous_dependencies()
         self.work = {name: self._row_work(name, rowset) for name, rowset in source.rowsets.items()}
+        reusable = self.changes_in_identity() in ([], [LIVE_STEPS]) and not self.damaged and not self.findings
+        if previous and reusable and (row := spot_check.columns(source, self.pipelines_of, previous, self.recorder)):
+            self.findings["rows"] = row
+
+    def _previous_dependencies(self) -> set[Dependency]:
+        """What the previous build's rows rest on. If any of it has changed, that goes into `findings`."""
+        if self.previous is None:
+            return set()
+        if not is_as_lenient(self.toolchain.leniency, json.loads(self._before.get("pillow_limits", "{}"))):
+            self.findings["pillow_limits"] = ""
+        listed = self.previous.manifest.extras.get(DEPENDENCIES)
+        arrays = [array for array in (listed, listed and listed.index) if array]
+        if any(shard.path in self.damaged for array in arrays for shard in array.shards):
+            self.findings["dependencies"] = "their list is damaged"
+            return set()
+        read = stored_in(self.previous)
+        if others := changed(read):
+            self.findings["dependencies"] = str(min(others))
+        elif self._before.get("root") != self._root and any(each.kind != "variable" for each in read):
+            self.findings["dependencies"] = "the folder of the files"  # Files that a loader finds beside them.
+        return set() if self.findings else read
+
+    @functools.cached_property
+    def _root(self) -> str | None:
+        """A digest of the folder that holds all the files of a loader of the user's own."""
+        loaded = [each.items for each in self.source.rowsets.values() if each.are_files and each.load.own_code]
+        roots = [os.path.commonpath([os.path.abspath(min(paths)), os.path.abspath(max(paths))]) for paths in loaded]
+        return digest_of_paths(roots) if roots else None
 
     def _row_work(self, name: str, rowset: RowSet) -> RowWork:
-        options, pipelines, previous = self.options, self.pipelines_of(name), self.previous
+        options, pipelines = self.options, self.pipelines_of(name)
         planar = self.source.given == "unknown" and [each.members for each in pipelines if each.takes_pixels]
-        method = digest(name, rowset.method, _cached_steps(pipelines), _resampler(pipelines), options.version, planar)
+        steps = digest(name, rowset.method, _cached_steps(pipelines), _resampler(pipelines), options.version, planar)
+        method = digest(steps, self.toolchain.identity, self._nonce)
         producer = Producer(name, rowset.load, pipelines, options.on_error == "skip")
-        work = RowWork(rowset, producer, method, options.format, self.output.work, previous, self.damaged)
-        if not producer.skip:
-            work.faults = {}
-        elif previous and previous.manifest.identity.get(_SKIPPING) == self._skipping:
-            same = name in previous.manifest.made and previous.manifest.made[name].method == method
-            work.faults |= {each.key: each.reason for each in previous.manifest.skipped if same and each.field == name}
+        published, staged = self._published(name, method, steps), self._staged(method)
+        work = RowWork(rowset, producer, method, options.format, self.output.work, published, staged, self.recorder)
+        unsure = {key: fault for piece in staged.values() for key, fault in piece.faults.items()}
+        skipped = self.previous.manifest.skipped if self.previous and published else []
+        if producer.skip:
+            work.faults = unsure | {each.key: each.reason for each in skipped if each.field == name}
         work.identify()
+        if sample := work.spot_check(work.published, ignore_info=self._lacks_info):
+            self.findings["rows"] = sample
+            work.discard_published()
+        if work.spot_check([piece for piece in work.staged.values() if piece.parts], ignore_info=self._lacks_info):
+            work.discard_staged()
+        if not work.published:
+            work.discard_published()
+        if work.rotten:
+            self.findings["rot"] = ""
+        # Pillow gives the same verdict under the same settings. What the user's code goes by, nobody can tell.
+        may_load_now = unsure or producer.own_code or self._before.get("skipping") != self._skipping
+        if may_load_now and work.retry_faults():
+            self.findings["skipped"] = ""
         return work
+
+    def _published(self, name: str, method: str, steps: str) -> list[Piece]:
+        """The previous build's pieces, if they were made in the same way."""
+        previous = self.previous
+        if previous is None or name not in previous.manifest.made or self.findings.keys() - {"skipped", "rot"}:
+            return []
+        # Format version 1 knew only of the steps, and did not record what the user's code read.
+        is_version_1 = previous.manifest.format_version == 1 and not self.toolchain.has_own_code and not self._nonce
+        if previous.manifest.made[name].method != (steps if is_version_1 else method):
+            return []
+        pieces = stock.published(previous, name, self.damaged)
+        if self._lacks_info and _shows_image_info(self.pipelines) and any(map(_has_pil_images, pieces)):
+            return []
+        return pieces
+
+    def _staged(self, method: str) -> dict[Path, Piece]:
+        """The pieces of a build that did not finish, if they were made in the same way from the same reads."""
+        staged = {folder: piece for folder, piece in stock.staged(self.output.staging) if piece.method == method}
+        if changed({each for piece in staged.values() for each in piece.dependencies}):
+            return {}
+        return {folder: p for folder, p in staged.items() if is_as_lenient(self.toolchain.leniency, p.leniency)}
+
+    @property
+    def _lacks_info(self) -> bool:
+        """Whether the previous build has rows of format version 1, which did not store the `info` of images."""
+        return self.previous is not None and (self.previous.manifest.format_version == 1 or "no_info" in self._before)
+
+    @property
+    def _skipping(self) -> str:
+        if self.options.on_error == "raise":
+            return ""
+        resizes = [step.args for each in self.pipelines for step in each.live if step.name == "Resize"]
+        return digest(self.toolchain.leniency, resizes)
+
+    def dependencies(self, pieces: Iterable[Piece]) -> list[Dependency]:
+        """All that the rows of the new generation rest on."""
+        reuses_rows = self.changes == [LIVE_STEPS] or any(work.published for work in self.work.values())
+        read = [*(self._carried if reuses_rows else ()), *self.recorder.dependencies]
+        read += [dependency for piece in pieces for dependency in piece.dependencies]
+        return list({dependency[:3]: dependency for dependency in read}.values())
 
     @property
     def label(self) -> str:
@@ -116,31 +236,53 @@ class Plan:
     @property
     def identity(self) -> dict[str, str]:
         """Until the build has run, it may rest on keys that are not yet known, and then equals no other."""
-        identity = self.source.identity | {
-            "the cached steps": _cached_steps(self.pipelines),
-            "Pillow's version": _resampler(self.pipelines),
+        identity = self.source.identity | self.toolchain.identity
+        identity |= {
+            "cached_steps": _cached_steps(self.pipelines),
             LIVE_STEPS: digest([each.record() for each in self.pipelines]),
-            "the format": f"{self.options.format} {self.options.compression or ''}".strip(),
-            "the version": digest(self.options.version),
-            _SKIPPING: self._skipping,
+            "format": f"{self.options.format} {self.options.compression or ''}".strip(),
+            "version": digest(self.options.version),
+            "skipping": self._skipping,
+            "pillow_limits": json.dumps(self.toolchain.leniency),
         }
+        if self._nonce:
+            identity[UNVOUCHED] = self._nonce
+        if self._root:
+            identity["root"] = self._root
+        if self._lacks_info and any(_has_pil_images(piece) for work in self.work.values() for piece in work.published):
+            identity["no_info"] = ""
         if files := [work for work in self.work.values() if work.inventory]:
-            identity["the loader"] = digest([work.rowset.method for work in files])
-            identity["the files"] = digest([xxhash.xxh3_128_digest(work.keys.tobytes()) for work in files])
-            identity["the paths"] = digest([digest_of_paths(work.rowset.items) for work in files])
+            identity["loader"] = digest([work.rowset.method for work in files])
+            identity["files"] = digest([xxhash.xxh3_128_digest(work.keys.tobytes()) for work in files])
+            identity["paths"] = digest([digest_of_paths(work.rowset.items) for work in files])
         return identity
+
+    def changes_in_identity(self) -> list[str]:
+        before, now = self._before, self.identity
+        return [name for name in now if before.get(name) != now[name]] or [name for name in before if name not in now]
 
     @functools.cached_property
     def changes(self) -> list[str]:
         """What differs from the previous build, if there is one."""
         if self.previous is None:
             return []
-        before, now = self.previous.manifest.identity, self.identity
-        return [name for name in now if before.get(name) != now[name]] or [name for name in before if name not in now]
+        if self.previous.manifest.format_version < FORMAT_VERSION:
+            return ["format_version"]
+        return list(dict.fromkeys([*self.changes_in_identity(), *self.findings]))
 
     @property
     def is_current(self) -> bool:
         return self.previous is not None and not self.changes and not self.damaged
+
+    @property
+    def is_current_but_for_format(self) -> bool:
+        """Whether the previous build has format version 1, and would be up to date by all that this records."""
+        if self.previous is None or self.previous.manifest.format_version != 1 or self.damaged or self.findings:
+            return False
+        now = self.identity
+        recorded = {_VERSION_1_KEYS.get(key, key): value for key, value in self._before.items()}
+        is_same = all(now.get(key) == recorded[key] for key in recorded.keys() - {"skipping", "resampler"})
+        return is_same and all(work.published for work in self.work.values())
 
     @property
     def wanted(self) -> Ints:

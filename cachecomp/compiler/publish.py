@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 
 from cachecomp.compiler.columns import Written, write_extra
+from cachecomp.compiler.dependencies import DEPENDENCIES, as_block
 from cachecomp.compiler.plan import Plan
+from cachecomp.compiler.producer import name_of
 from cachecomp.compiler.stock import keys_name
-from cachecomp.compiler.task import Piece, name_of
+from cachecomp.compiler.task import Piece
 from cachecomp.errors import CacheError
 from cachecomp.sources.files import Decoder
 from cachecomp.store.assembly import Assembly
 from cachecomp.store.block import Block
+from cachecomp.store.image_info import INFO
 from cachecomp.store.leaf import Leaf
 from cachecomp.store.manifest import FORMAT_VERSION, Field, Made, Manifest, Skipped
-from cachecomp.store.shards import Part
+from cachecomp.store.shards import Part, ShardWriter
 from cachecomp.store.structure import Node, field_names, member_node, substitute
 from cachecomp.store.zarr import write_metadata
 
@@ -26,6 +29,7 @@ def assemble(plan: Plan, pieces: dict[str, list[Piece]], columns: dict[str, Writ
     shards = plan.previous.manifest.shards if plan.previous else []
     folder = plan.previous.folder if plan.previous else plan.output.root
     sound = {(each.path, each.checksum): str(folder / each.path) for each in shards if each.path not in plan.damaged}
+    sound = {key: path for key, path in sound.items() if all(path not in work.rotten for work in plan.work.values())}
     assembly = Assembly(plan.output.scratch("generation"), plan.options.format, sound)
     written = columns | {name: _joined(plan, name, each) for name, each in pieces.items()}
     sample = substitute(plan.source.sample, {name: each.node for name, each in written.items()})
@@ -34,6 +38,12 @@ def assemble(plan: Plan, pieces: dict[str, list[Piece]], columns: dict[str, Writ
         raise CacheError("The samples hold nothing to store.")
     fields = {name: assembly.add(name, *parts[name]) for name in field_names(sample)}
     extras = {name: assembly.add(name, *each) for name, each in _extras(plan, pieces).items()}
+    for name in [name for name in parts if name not in fields]:
+        if any(part.size for part in parts[name][1]):
+            extras[name] = assembly.add(name, INFO, [_on_disk(plan, part) for part in parts[name][1]])
+    if read := plan.dependencies(piece for each in pieces.values() for piece in each):
+        listed = write_extra(plan, Leaf("text", "uint8"), [as_block(read)])
+        extras[DEPENDENCIES] = assembly.add(DEPENDENCIES, *listed, own_length=True)
     made = {}
     for name, work in plan.work.items():
         ignored = isinstance(work.rowset.load, Decoder) and not work.rowset.load.exif
@@ -58,6 +68,15 @@ def assemble(plan: Plan, pieces: dict[str, list[Piece]], columns: dict[str, Writ
     if manifest.format == "zarr":
         write_metadata(manifest, assembly.folder, assembly.folder)
     return assembly, manifest
+
+
+def _on_disk(plan: Plan, part: Part) -> Part:
+    """A shard of `info`, written now if its images had none and so it was never stored."""
+    if part.path:
+        return part
+    writer = ShardWriter(plan.output.scratch(), plan.options.format, INFO.stored)
+    writer.add(Block(np.empty((part.rows, 0), np.uint8)))
+    return writer.finish(part.rows)
 
 
 def _joined(plan: Plan, name: str, pieces: list[Piece]) -> Written:

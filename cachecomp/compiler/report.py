@@ -6,16 +6,38 @@ from cachecomp.compiler.inventory import find
 from cachecomp.compiler.plan import LIVE_STEPS, Plan
 from cachecomp.machine import cores
 from cachecomp.sources.files import Decoder
-from cachecomp.sources.source import UNVOUCHED
 from cachecomp.steps.cut import why_live
 from cachecomp.steps.lowering import treatments
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.leaf import Leaf, is_planar_image
 from cachecomp.store.manifest import Manifest
-from cachecomp.store.structure import member_node
+from cachecomp.store.structure import field_names, member_node
 from cachecomp.text import counted, duration, shape_text, size_text
 
 Stored = tuple[Leaf, tuple[int | None, ...]]
+# The words for a change, where they are more than its key with "the" before it.
+_CHANGES = {
+    "dependencies": "what the cached steps or the loader read",
+    "fit_classes": "the classes of the fit split",
+    "fit_split": "the split that the fields are fitted on",
+    "no_info": "the need for the images' info",
+    "own_code": "your code, or what it reaches",
+    "packages": "the installed packages",
+    "pillow_limits": "Pillow's limits",
+    "pillow_setup": "Pillow's plug-ins or switches",
+    "root": "the folder of the files",
+    "rot": "a shard, on the disk",
+    "rows": "a row that was made again to check it",
+    "sample_members": "the sample's members",
+    "skipped": "a skipped sample, which loads now",
+    "skipping": "what is skipped",
+    "source_indices": "the images' places in their folder",
+    "table_fields": "the list of fields",
+    "table_file": "the CSV file",
+    "table_options": "the split's options",
+    "table_reader": "the way tables are read",
+    "tokenizer": "a tokenizer",
+}
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
@@ -45,6 +67,8 @@ def _stored(plan: Plan) -> dict[str, Stored]:
     for work in plan.work.values():
         layout = work.producer.layout or next((piece.layout for piece in work.stock), None)
         for place, (name, leaf) in enumerate(layout.leaves.items() if layout else ()):
+            if layout and name not in field_names(layout.node):
+                continue
             shapes = [row.arrays[place].shape for row in work.probe.rows]
             shapes += [piece.parts[place].shape for piece in work.stock if piece.layout == layout]
             stored[name] = leaf, tuple(each[0] if len(set(each)) == 1 else None for each in zip(*shapes, strict=True))
@@ -75,16 +99,21 @@ def _treatments(plan: Plan, pipeline: Pipeline, stored: dict[str, Stored]) -> Se
     return ["per sample"] * len(pipeline.live)
 
 
+def _change_text(change: str, example: str | None) -> str:
+    words = _CHANGES.get(change, f"the {change.replace('_', ' ')}")
+    return f"{words} ({example})" if example else words
+
+
 def _work_lines(plan: Plan) -> Iterator[str]:
     if plan.is_current:
         yield "  work    none: it is up to date"
         return
-    implied = (LIVE_STEPS, "Pillow's version") if "the cached steps" in plan.changes else ()
+    implied = (LIVE_STEPS, "packages") if "cached_steps" in plan.changes else ()
     changes = [each for each in plan.changes if each not in implied]
-    if UNVOUCHED in changes:
-        yield f"  changed cannot be told for {UNVOUCHED}"
+    if not plan.source.vouched and plan.previous:
+        yield "  changed cannot be told for a dataset with its own code (pass version= to vouch for it)"
     elif changes:
-        yield f"  changed {', '.join(changes)}"
+        yield f"  changed {', '.join(_change_text(each, plan.findings.get(each)) for each in changes)}"
     yield from (f"  damaged {path}" for path in sorted(plan.damaged)[:10])
     for name, work in plan.work.items():
         made, verb = plan.rows_to_make(name), "decode" if work.inventory else "read"

@@ -7,11 +7,11 @@ from typing import Never
 
 from tqdm import tqdm
 
+from cachecomp.compiler.environment import Environment
 from cachecomp.compiler.plan import Plan
 from cachecomp.compiler.rowwork import RowWork, Schedule
 from cachecomp.compiler.task import Job, Piece, Task
 from cachecomp.compiler.workers import run_tasks
-from cachecomp.sources.files import pillow_settings
 
 
 def progress_bar(label: str, total: int | None) -> "tqdm[Never]":
@@ -38,7 +38,9 @@ def _run(plan: Plan, work: RowWork, schedule: Schedule, label: str, say: Callabl
     """Fills in the schedule's pieces."""
     if not schedule.tasks:
         return
-    job = Job(work.producer, work.method, plan.options.format, plan.output.staging, pillow_settings())
+    environment = Environment.current(plan.toolchain.versions, uses_torch=work.producer.fused is None)
+    read = plan.recorder.dependencies
+    job = Job(work.producer, work.method, plan.options.format, plan.output.staging, environment, read)
     numbers = {id(task): number for number, task in schedule.tasks.items()}
     needed = collections.Counter(id(donor) for task in schedule.tasks.values() for donor in task.donors)
     needed.update(map(id, schedule.pieces))
@@ -49,7 +51,8 @@ def _run(plan: Plan, work: RowWork, schedule: Schedule, label: str, say: Callabl
         schedule.pieces[number] = piece
         work.add(schedule.rows[number], piece)
         for part in piece.parts:
-            plan.output.flush_soon(part.path)
+            if part.size:
+                plan.output.flush_soon(part.path)
         needed.subtract(map(id, task.donors))
         for donor in task.donors:  # A staged piece goes once it is copied, or closing gaps would take twice the space.
             if not needed[id(donor)] and id(donor) in folders:

@@ -3,24 +3,25 @@
 import math
 import statistics
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from cachecomp.compiler import stock
+from cachecomp.compiler import spot_check
 from cachecomp.compiler.inventory import Inventory, Keys, find
-from cachecomp.compiler.producer import Producer, Row
-from cachecomp.compiler.task import KEY, Piece, Task, name_of
+from cachecomp.compiler.producer import LoadFailed, Producer, Row, name_of
+from cachecomp.compiler.recorder import Recorder
+from cachecomp.compiler.task import KEY, Donor, Piece, Task
 from cachecomp.kernels.ops import Ints
 from cachecomp.machine import cores
 from cachecomp.sources.source import RowSet, digest
-from cachecomp.store.generation import Generation
 from cachecomp.store.integrity import checksum_holds
 from cachecomp.store.manifest import Format
 from cachecomp.store.shards import SHARD_BYTES, power_of_two
+from cachecomp.store.structure import field_names
 
 MOST_SHARDS = 4096
 LEAST_SHARDS = 32  # So that a small build still spreads over the cores.
@@ -49,14 +50,14 @@ class RowWork:
         method: str,
         format: Format,
         work: Path,
-        previous: Generation | None,
-        damaged: Collection[str],
+        published: list[Piece],
+        staged: dict[Path, Piece],
+        recorder: Recorder,
     ) -> None:
         self.rowset, self.producer, self.method, self.format = rowset, producer, method, format
-        self.staged = {folder: piece for folder, piece in stock.staged(work / "staging") if piece.method == method}
-        self._published = stock.published(previous, producer.name, method, damaged)
-        self.stock = self._published + [piece for piece in self.staged.values() if piece.parts]
-        self.faults = {key: fault for piece in self.staged.values() for key, fault in piece.faults.items()}
+        self.staged, self.published, self._recorder = staged, published, recorder
+        self.stock = published + [piece for piece in staged.values() if piece.parts]
+        self.faults: dict[str, str] = {}
         self._sound: set[int] = set()
         self.inventory = None
         if rowset.are_files:
@@ -69,11 +70,65 @@ class RowWork:
             numbers = np.arange(1, len(rowset.items) + 1, dtype="<u8")
             self.keys = np.column_stack([numbers, np.zeros_like(numbers)]).view(KEY).ravel()
         self.shard_rows = 0
+        self.rotten: set[str] = set()  # The shards that failed their checksum.
         self.probe = Probe([], [], 0.0)
 
     def identify(self) -> None:
         if self.inventory:
             self.inventory.identify(np.concatenate([self.stocked, self._faulty]))
+
+    def retry_faults(self) -> bool:
+        """Load the skipped rows again, and forget the faults of those that load now. True if there are any."""
+        before = len(self.faults)
+        for row in np.flatnonzero(self.is_faulty).tolist():
+            key, _ = self.fault_of(row)
+            if (made := self._remake(row)) and made.fault is None:
+                self.faults.pop(key, None)
+        return len(self.faults) < before
+
+    def spot_check(self, pieces: list[Piece], ignore_info: bool) -> str | None:
+        """Make a few rows of these pieces again. Returns the name of one that comes out otherwise, if there is one."""
+        ends = np.cumsum([0] + [len(piece.rotated) for piece in pieces])
+        found = find(self.keys, np.frombuffer(b"".join(piece.keys for piece in pieces), KEY))
+        for row in spot_check.choose(np.flatnonzero(found >= 0)):
+            owner = int(np.searchsorted(ends, found[row], side="right")) - 1
+            piece = pieces[owner]
+            made, layout = self._remake(row), self.producer.layout
+            self.producer.layout = None
+            if made is None or (made.fault and not self.inventory):
+                continue
+            if made.fault or layout is None or layout != piece.layout:
+                return name_of(self.rowset.items[row])
+            try:
+                stored = Donor(piece).row(int(found[row] - ends[owner]))
+            except (OSError, ValueError):  # A staged shard that a power cut emptied. Scheduling drops it.
+                continue
+            sample = field_names(layout.node)
+            compared = [place for place, name in enumerate(layout.leaves) if name in sample or not ignore_info]
+            same = spot_check.are_same(*([each.arrays[place] for place in compared] for each in (made, stored)))
+            if not same and not self._drop_unsound([piece]):  # Else the disk is at fault, and only for this piece.
+                return name_of(self.rowset.items[row])
+        return None
+
+    def _remake(self, row: int) -> Row | None:
+        """None where a dataset's own data is out of reach, which its `version` allows."""
+        try:
+            (made,) = self.producer.rows([self.rowset.items[row]], self._recorder)
+        except LoadFailed:
+            if self.inventory:
+                raise
+            return None
+        return made
+
+    def discard_published(self) -> None:
+        """Give up the previous build's rows, and the staged copies of them."""
+        self.published = []
+        self.staged = {folder: piece for folder, piece in self.staged.items() if not piece.was_published}
+        self.stock = [piece for piece in self.staged.values() if piece.parts]
+
+    def discard_staged(self) -> None:
+        """Give up the rows of the build that did not finish."""
+        self.staged, self.stock = {}, list(self.published)
 
     @property
     def stocked(self) -> Keys:
@@ -94,6 +149,8 @@ class RowWork:
     def measure(self, wanted: Ints) -> None:
         """Make a few of the rows that are not in stock, to learn their size and cost, and choose the shards' size."""
         missing = wanted[find(self.keys[wanted], self.stocked) < 0]
+        if len(missing):
+            self.producer.enable_fusing()
         self.probe = self._probe(missing, _PROBED_ROWS)
         is_quick = len(missing) > _MANY_ROWS and self.probe.seconds < _QUICK_ROW  # Then a closer look costs nothing.
         if is_quick or (not self.stock and len({row.arrays[0].shape for row in self.probe.rows}) > 1):
@@ -107,7 +164,7 @@ class RowWork:
         places = np.unique(np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int))
         items = [self.rowset.items[row] for row in rows[places].tolist()]
         made, seconds, started = [], [], time.perf_counter()
-        for row in self.producer.rows(items, name_of):
+        for row in self.producer.rows(items, self._recorder):
             made.append(row)
             seconds.append(time.perf_counter() - started)
             started = time.perf_counter()
@@ -134,7 +191,7 @@ class RowWork:
         ends = np.cumsum([0] + [len(piece.rotated) for piece in self.stock])
         tasks = {number: self._task(chunk, found[chunk], ends, size) for number, chunk in rows.items()}
         # Rows that are copied get a new checksum, which must not vouch for bytes that rotted unnoticed.
-        published = set(map(id, self._published))
+        published = set(map(id, self.published))
         linked = [piece for piece in pieces if piece and id(piece) not in published]
         if self._drop_unsound(linked + [donor for task in tasks.values() for donor in task.donors]):
             return self.schedule(wanted)
@@ -159,6 +216,7 @@ class RowWork:
         with ThreadPoolExecutor(cores()) as threads:
             verdicts = dict(zip(unchecked, threads.map(is_sound, unchecked.values()), strict=True))
         self._sound |= {each for each, sound in verdicts.items() if sound}
+        self.rotten |= {part.path for each, piece in unchecked.items() if not verdicts[each] for part in piece.parts}
         self.stock = [piece for piece in self.stock if verdicts.get(id(piece), True)]
         return not all(verdicts.values())
 

@@ -6,13 +6,20 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import xxhash
 
+from cachecomp.compiler.notes import read_checked
 from cachecomp.compiler.task import PIECE, Piece
 from cachecomp.errors import CacheError
 from cachecomp.store.generation import Generation
+from cachecomp.store.image_info import INFO, info_name
+from cachecomp.store.leaf import Leaf
 from cachecomp.store.manifest import Field
 from cachecomp.store.shards import Part, pack
-from cachecomp.store.structure import Layout, field_names
+from cachecomp.store.structure import Group, Layout, Node, field_names
+
+_LONGEST_RECORD = 256 << 20
+_NO_BYTES = xxhash.xxh3_128_hexdigest(b"")
 
 
 def keys_name(rowset: str) -> str:
@@ -21,7 +28,7 @@ def keys_name(rowset: str) -> str:
 
 
 def parts_of(generation: Generation, field: Field) -> list[Part]:
-    rows = generation.manifest.rows
+    rows = generation.manifest.rows_of(field)
     index = field.index and generation.map(field.index)
     parts = []
     for number, shard in enumerate(field.shards):
@@ -32,36 +39,59 @@ def parts_of(generation: Generation, field: Field) -> list[Part]:
     return parts
 
 
-def published(generation: Generation | None, name: str, method: str, damaged: Collection[str]) -> list[Piece]:
-    """Without those of which any shard is damaged."""
-    if generation is None or name not in generation.manifest.made or generation.manifest.made[name].method != method:
-        return []
-    manifest, node = generation.manifest, generation.manifest.made[name].node
-    fields = {each: manifest.fields[each] for each in field_names(node)}
+def stored_parts(generation: Generation, node: Node) -> dict[str, tuple[Leaf, list[Part]]]:
+    """The shards of each field under a node, in the order of a layout: a PIL image is followed by its `info`."""
+    manifest, found = generation.manifest, {}
+    for name in field_names(node):
+        field = manifest.fields[name]
+        found[name] = field.leaf, parts_of(generation, field)
+        if info := manifest.extras.get(info_name(name)):
+            found[info_name(name)] = INFO, parts_of(generation, info)
+        elif field.leaf.kind == "pil":  # Where every `info` is empty, none is stored.
+            found[info_name(name)] = INFO, [Part("", 0, 0, _NO_BYTES, part.rows, (0,)) for part in found[name][1]]
+    return found
+
+
+def stored_nodes(template: Node, sample: Node) -> dict[str, Node]:
+    """For each row set or column that a source's `sample` names, the part of a stored sample that it became."""
+    if isinstance(template, str):
+        return {template: sample}
+    pairs = zip(template.members, sample.members if isinstance(sample, Group) else (), strict=True)
+    return {name: node for pair in pairs for name, node in stored_nodes(*pair).items()}
+
+
+def published(generation: Generation, name: str, damaged: Collection[str]) -> list[Piece]:
+    """A row set's pieces in a generation, without those of which any shard is damaged."""
+    manifest, made = generation.manifest, generation.manifest.made[name]
+    names = field_names(made.node)
+    fields = [manifest.fields[each] for each in names]
+    fields += [manifest.extras[info_name(each)] for each in names if info_name(each) in manifest.extras]
     keys_field = manifest.extras[keys_name(name)]
-    indices = [shard for field in fields.values() if field.index for shard in field.index.shards]
+    indices = [shard for field in fields if field.index for shard in field.index.shards]
     if any(shard.path in damaged for shard in keys_field.shards + indices):
         return []
     try:
         keys = generation.map(keys_field).whole().data
-        columns = [parts_of(generation, field) for field in fields.values()]
+        stored = stored_parts(generation, made.node)
     except CacheError:
         return []
-    leaves, first = {each: field.leaf for each, field in fields.items()}, next(iter(fields.values()))
-    layout = Layout(node, leaves, tuple(len(field.shape) for field in fields.values()))
-    pieces = []
-    for number, parts in enumerate(zip(*columns, strict=True)):
-        if not any(field.shards[number].path in damaged for field in fields.values()):
-            rows = keys[number * first.shard_rows : (number + 1) * first.shard_rows]
+    leaves = {each: leaf for each, (leaf, _) in stored.items()}
+    layout = Layout(made.node, leaves, tuple(len(parts[0].shape) for _, parts in stored.values()))
+    shard_rows, pieces = fields[0].shard_rows, []
+    for number, parts in enumerate(zip(*(parts for _, parts in stored.values()), strict=True)):
+        if not any(field.shards[number].path in damaged for field in fields):
+            rows = keys[number * shard_rows : (number + 1) * shard_rows]
             held, rotated = np.ascontiguousarray(rows[:, :16]).tobytes(), rows[:, 16].tobytes()
-            pieces.append(Piece(method, manifest.format, first.shard_rows, layout, list(parts), held, rotated))
+            pieces.append(
+                Piece(made.method, manifest.format, shard_rows, layout, list(parts), held, rotated, was_published=True)
+            )
     return pieces
 
 
 def staged(staging: Path) -> Iterator[tuple[Path, Piece]]:
     for record in sorted(staging.glob(f"piece-*/{PIECE}")):
         with contextlib.suppress(OSError, msgspec.MsgspecError):
-            piece = msgspec.msgpack.decode(record.read_bytes(), type=Piece)
+            piece = msgspec.msgpack.decode(read_checked(record, _LONGEST_RECORD), type=Piece)
             # The cache may have been moved since.
             parts = [msgspec.structs.replace(p, path=str(record.with_name(str(n)))) for n, p in enumerate(piece.parts)]
             yield record.parent, msgspec.structs.replace(piece, parts=parts)

@@ -12,9 +12,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from cachecomp.compiler.producer import Producer, Row
-from cachecomp.errors import CacheError
-from cachecomp.sources.files import apply_pillow_settings
+from cachecomp.compiler.dependencies import Dependency
+from cachecomp.compiler.environment import Environment, UnfitWorker, adopted
+from cachecomp.compiler.notes import with_checksum
+from cachecomp.compiler.producer import Producer, Row, name_of
+from cachecomp.compiler.recorder import Recorder
 from cachecomp.store.manifest import Format
 from cachecomp.store.shards import Part, ShardWriter
 from cachecomp.store.structure import Layout
@@ -37,6 +39,10 @@ class Piece(msgspec.Struct, frozen=True):
     seen_keys: bytes = b""
     seen_signatures: bytes = b""
     faults: dict[str, str] = {}  # Why rows were skipped, by their keys in hex.
+    # What its rows rest on:
+    dependencies: list[Dependency] = []
+    leniency: dict[str, float] = {}
+    was_published: bool = False  # Some of its rows come from the previous generation.
 
 
 @dataclass
@@ -47,7 +53,8 @@ class Job:
     method: str
     format: Format
     staging: Path
-    pillow_settings: tuple[int | None, bool]
+    environment: Environment
+    dependencies: set[Dependency]  # Read before the tasks began. The code may have kept what it found.
 
 
 @dataclass
@@ -59,32 +66,31 @@ class Task:
     chunk_rows: int
 
 
-class UnpicklableJob(CacheError):
-    pass
-
-
 @functools.lru_cache(1)
 def _load_job(path: str) -> Job:
     try:
         job: Job = pickle.loads(Path(path).read_bytes())
     except Exception as error:
         remedy = "Workers must share the output's file system, and have the packages that the pipeline uses."
-        raise UnpicklableJob(f"A worker could not load the build's job: {error!r}. {remedy}") from error
-    apply_pillow_settings(job.pillow_settings)
+        raise UnfitWorker(f"A worker could not load the build's job: {error!r}. {remedy}") from error
+    job.environment.check_versions()
     return job
 
 
-def name_of(item: Any) -> str:
-    return item if isinstance(item, str) else f"sample {item}"
+def run_sent_task(job_file: str, variables: dict[str, str | None], task: Task) -> Piece:
+    """Run a task in a worker process, as the caller would. Variables may be secret, so they are not in the file."""
+    job = _load_job(job_file)
+    with adopted(job.environment, job.staging):
+        return run_task(job, task, variables)
 
 
-def run_task(job: Job | str, task: Task) -> Piece:
-    """A job is sent to other processes once, as a file. Each attempt has its own folder, so a task may be retried."""
-    job = _load_job(job) if isinstance(job, str) else job
+def run_task(job: Job, task: Task, variables: dict[str, str | None] | None = None) -> Piece:
+    """Write a task's shards. Each attempt has its own folder, so a task may be retried."""
+    recorder = Recorder(variables)
     producer, folder = job.producer, job.staging / f"piece-{uuid.uuid4().hex[:12]}"
     folder.mkdir()
-    made = producer.rows([item for row, item in enumerate(task.items) if row not in task.copies], name_of)
-    donors = [_Donor(piece) for piece in task.donors]
+    made = producer.rows([item for row, item in enumerate(task.items) if row not in task.copies], recorder)
+    donors = [Donor(piece) for piece in task.donors]
     writers: list[ShardWriter] = []
     seen, keys, rotated, faults = [], [], bytearray(), {}
     with contextlib.ExitStack() as stack:
@@ -109,16 +115,30 @@ def run_task(job: Job | str, task: Task) -> Piece:
             rotated.append(row.rotated)
         next(made, None)  # Lets the producer finish its checks.
         parts = [writer.finish(task.chunk_rows) for writer in writers]
+    copied = {dependency for donor in task.donors for dependency in donor.dependencies}
     piece = Piece(
-        job.method, job.format, task.chunk_rows, producer.layout if keys else None, parts,
-        b"".join(keys), bytes(rotated), b"".join(seen), task.signatures, faults,
-    )  # fmt: skip
-    (folder / "unfinished").write_bytes(msgspec.msgpack.encode(piece))
+        method=job.method,
+        format=job.format,
+        chunk_rows=task.chunk_rows,
+        layout=producer.layout if keys else None,
+        parts=parts,
+        keys=b"".join(keys),
+        rotated=bytes(rotated),
+        seen_keys=b"".join(seen),
+        seen_signatures=task.signatures,
+        faults=faults,
+        dependencies=sorted(job.dependencies | recorder.dependencies | copied),
+        leniency=job.environment.pillow.leniency,
+        was_published=any(donor.was_published for donor in task.donors),
+    )
+    (folder / "unfinished").write_bytes(with_checksum(msgspec.msgpack.encode(piece)))
     os.replace(folder / "unfinished", folder / PIECE)
     return piece
 
 
-class _Donor:
+class Donor:
+    """Reads single rows back from a piece."""
+
     def __init__(self, piece: Piece) -> None:
         assert piece.layout is not None
         self._piece, self.layout = piece, piece.layout
@@ -132,8 +152,10 @@ class _Donor:
             self._piece.parts, self._dtypes, self._shapes, self._starts, strict=True
         ):
             start, end = starts[place : place + 2].tolist()
-            with open(part.path, "rb", buffering=0) as file:
-                file.seek(part.offset + start * dtype.itemsize)
-                data = file.read((end - start) * dtype.itemsize)
+            data = b""
+            if end > start:
+                with open(part.path, "rb", buffering=0) as file:
+                    file.seek(part.offset + start * dtype.itemsize)
+                    data = file.read((end - start) * dtype.itemsize)
             arrays.append(np.frombuffer(data, dtype).reshape(shapes[place]))
         return Row(self._piece.keys[16 * place : 16 * place + 16], bool(self._piece.rotated[place]), arrays)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -12,9 +13,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from pathlib import Path
 
-from cachecomp.compiler.task import Job, Piece, Task, UnpicklableJob, run_task
+from cachecomp.compiler.dependencies import changed
+from cachecomp.compiler.environment import UnfitWorker
+from cachecomp.compiler.producer import LoadFailed, StepFailed, name_of
+from cachecomp.compiler.recorder import Recorder
+from cachecomp.compiler.task import Job, Piece, Task, run_sent_task, run_task
 from cachecomp.errors import CacheError, import_extra
 from cachecomp.machine import cores
+from cachecomp.steps.packages import release_of
 
 # Seconds of work from which it pays to start workers that import only numpy and a decoder, or torch as well.
 _WORTH_LIGHT_PROCESSES = 0.6
@@ -37,13 +43,21 @@ def run_tasks(
     seconds = row_seconds * sum(len(task.items) - len(task.copies) for task in tasks)
     count = min(cores() if workers is None else workers, len(tasks))
     own_code, light = bool(job.producer.own_code), job.producer.fused is not None
-    if executor is not None:
+    if isinstance(executor, futures.ThreadPoolExecutor):
         job.producer.shares_process = True
-        sent = job if isinstance(executor, futures.ThreadPoolExecutor) else _write(job)
-        return _drain(executor, sent, queue, len(tasks), done)
-    if count > 1 and not own_code and (not seconds or (row_seconds >= _THREADED_ROW and count <= _MOST_THREADS)):
+        return _drain(executor, _Local(job), queue, len(tasks), done)
+    patched = job.environment.pillow.patches
+    if patched and (executor or (own_code and count > 1)):
+        say(f"  building in this process: {'.'.join(next(iter(patched)))} is patched here, and would not be in others")
+    elif executor is not None:
+        job.producer.shares_process = True
+        return _drain(executor, _Sent(job, say), queue, len(tasks), done)
+    suits_threads = patched or not seconds or (row_seconds >= _THREADED_ROW and count <= _MOST_THREADS)
+    if count > 1 and not own_code and suits_threads:
         with futures.ThreadPoolExecutor(count) as threads:
-            return _drain(threads, job, queue, 2 * count, done)
+            return _drain(threads, _Local(job), queue, 2 * count, done)
+    if patched:
+        count = 1
     if not workers and not light and _WORTH_TORCH_PROCESSES < seconds < len(tasks):
         # A few first rows overstate the cost of quick ones, so time a whole task before paying for torch's import.
         started = time.perf_counter()
@@ -53,17 +67,71 @@ def run_tasks(
         try:
             # This process works too, unless the user's code might take it down.
             with _processes(count if own_code else count - 1) as pool:
-                return _drain(pool, _write(job), queue, 2 * count, done, None if own_code else job)
-        except UnpicklableJob as error:
+                return _drain(pool, _Sent(job, say), queue, 2 * count, done, None if own_code else job)
+        except UnfitWorker as error:
             say(f"  building in one process. {error}")
     while queue:
         task = queue.popleft()
         done(task, run_task(job, task))
 
 
+class _Local:
+    """Hands tasks to threads of this process."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def submit(self, executor: futures.Executor, task: Task) -> futures.Future[Piece]:
+        return executor.submit(run_task, self.job, task)
+
+    def result(self, future: futures.Future[Piece], task: Task) -> Piece:
+        return future.result()
+
+
+class _Sent(_Local):
+    """Hands tasks to other processes, and does a task again here if its worker fared otherwise than we would."""
+
+    def __init__(self, job: Job, say: Callable[[str], None]) -> None:
+        super().__init__(job)
+        self._file, self._say, self._has_told = _write(job), say, False
+        self._variables = {each.name: os.environ.get(each.name) for each in job.dependencies if each.kind == "variable"}
+
+    def submit(self, executor: futures.Executor, task: Task) -> futures.Future[Piece]:
+        return executor.submit(run_sent_task, self._file, dict(self._variables), task)
+
+    def result(self, future: futures.Future[Piece], task: Task) -> Piece:
+        try:
+            piece = future.result()
+        except (LoadFailed, StepFailed) as error:
+            return self._redo(task, f"a worker failed where this process does not ({error})")
+        if difference := self._difference(piece, task):
+            piece_folders = {Path(part.path).parent for part in piece.parts}
+            for folder in piece_folders:
+                shutil.rmtree(folder, ignore_errors=True)
+            return self._redo(task, difference)
+        return piece
+
+    def _difference(self, piece: Piece, task: Task) -> str | None:
+        if others := changed(set(piece.dependencies) - self.job.dependencies):
+            self._variables |= {each.name: os.environ.get(each.name) for each in others if each.kind == "variable"}
+            return f"a worker sees another {others[0]}"
+        for number, item in enumerate(task.items if piece.faults else ()):
+            was_skipped = piece.seen_keys[16 * number : 16 * number + 16].hex() in piece.faults
+            if was_skipped and all(row.fault is None for row in self.job.producer.rows([item], Recorder())):
+                return f"a worker cannot load {name_of(item)}"
+        return None
+
+    def _redo(self, task: Task, reason: str) -> Piece:
+        piece = run_task(self.job, task)
+        if not self._has_told:
+            self._say(f"  making some shards in this process: {reason}")
+            self._has_told = True
+        return piece
+
+
 def _drain(
     executor: futures.Executor,
-    job: Job | str,
+    sender: _Local,
     queue: collections.deque[Task],
     window: int,
     done: Done,
@@ -76,12 +144,12 @@ def _drain(
             # Towards the end, leave this process its share.
             while queue and len(pending) < min(window, (window // 2 - 1) * len(queue) if own_job else window):
                 task = queue.popleft()
-                pending[executor.submit(run_task, job, task)] = task
+                pending[sender.submit(executor, task)] = task
             if own_job and queue:
                 task = queue.popleft()
                 done(task, run_task(own_job, task))
             for future in futures.wait(pending, 0 if own_job and queue else None, futures.FIRST_COMPLETED).done:
-                piece = future.result()
+                piece = sender.result(future, pending[future])
                 done(pending.pop(future), piece)
     except futures.BrokenExecutor as error:
         raise CacheError(
@@ -100,6 +168,7 @@ def _processes(count: int) -> Iterator[futures.Executor]:
     import loky
 
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+    one_thread["OMP_WAIT_POLICY"] = "PASSIVE"  # Tasks give torch the caller's number of threads, which must not spin.
     pool = loky.ProcessPoolExecutor(count, initializer=_follow_parent, initargs=(os.getpid(),), env=one_thread)
     try:
         yield pool
@@ -137,13 +206,11 @@ def _write(job: Job) -> str:
     """The user's own modules go by value: what runs must be what was fingerprinted, not what is on disk by now."""
     import cloudpickle
 
-    from cachecomp.steps.fingerprint import release_of
-
     registered = cloudpickle.list_registry_pickle_by_value()
     modules = [
         module
         for name, module in list(sys.modules.items())
-        if job.producer.own_code and name == getattr(module, "__name__", None) and name not in registered
+        if name == getattr(module, "__name__", None) and name not in registered
         if str(vars(module).get("__file__")).endswith(".py") and not release_of(name)
     ]
     path = Path(job.staging, f"job-{uuid.uuid4().hex}")
@@ -152,7 +219,7 @@ def _write(job: Job) -> str:
             cloudpickle.register_pickle_by_value(module)
         data = cloudpickle.dumps(job)
     except Exception as error:
-        raise UnpicklableJob(f"The dataset or a cached step cannot be sent to workers: {error!r}.") from error
+        raise UnfitWorker(f"The dataset or a cached step cannot be sent to workers: {error!r}.") from error
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)

@@ -86,7 +86,15 @@ def from_dataset(dataset: Any, version: str | int | None, split: bool = True) ->
     except CannotSplit as error:
         obstacle = str(error)
     identity = identity_of(load.dataset, version)
-    source = Source("", [], identity | {"the classes": digest(facts)}, facts=lambda: facts, unsplit_because=obstacle)
+    source = Source(
+        "",
+        [],
+        {"dataset": identity.digest, "classes": digest(facts)},
+        facts=lambda: facts,
+        code=identity.code,
+        vouched=identity.vouched,
+        unsplit_because=obstacle,
+    )
     if iterable:
         stream = _stream(load)
         first = next(stream, None)  # Kept for the build: some datasets can be iterated only once.
@@ -97,7 +105,8 @@ def from_dataset(dataset: Any, version: str | int | None, split: bool = True) ->
         example, source.columns = first[""][0], lambda: itertools.chain([first], stream)
         source.estimate = lambda: (len(dataset) if hasattr(dataset, "__len__") else None, 0)
     else:
-        source.rowsets[""] = RowSet(range(len(dataset)), load, digest(identity, load.uses))
+        method = digest({"the dataset": identity.digest}, load.uses)  # As in format version 1, whose rows are reused.
+        source.rowsets[""] = RowSet(range(len(dataset)), load, method)
         example = _first_readable(load) if example is None else example
     _find_the_image(source, pipelines, example)
     return source
@@ -213,11 +222,14 @@ def _tensors(dataset: Any) -> Source | None:
     """A TensorDataset is copied in bulk."""
     if type(dataset) is not data.TensorDataset:
         return None
-    encoded = {str(place): encode(tensor) for place, tensor in enumerate(dataset.tensors)}
+    try:
+        encoded = {str(place): encode(tensor) for place, tensor in enumerate(dataset.tensors)}
+    except TypeError as error:
+        raise CacheError(f"Cannot store the TensorDataset: {error}.") from error
     return Source(
         Group("tuple", tuple(encoded)),
         [Pipeline((0,), primary=True)],
-        {"the tensors": fingerprint(dataset.tensors)},
+        {"tensors": fingerprint(dataset.tensors)},
         _input(dataset.tensors[0][0]),
         columns=lambda: (
             {name: Block(array[start : start + 16384]) for name, (_, array) in encoded.items()}

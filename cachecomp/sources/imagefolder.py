@@ -102,7 +102,7 @@ def labelled(listing: Listing, load: Load, facts: dict[str, Any]) -> Source:
     return Source(
         Group("tuple", ("image", "label")),
         [Pipeline((0,), primary=True)],
-        {"the labels": fingerprint(labels if numbers is None else numbers), "the classes": digest(facts)},
+        {"labels": fingerprint(labels if numbers is None else numbers), "classes": digest(facts)},
         "8-bit" if isinstance(load, Decoder) else "unknown",
         {"image": files_rowset(listing.paths, load)},
         columns,

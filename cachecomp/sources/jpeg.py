@@ -1,35 +1,38 @@
-"""Decodes the JPEGs for which simplejpeg gives Pillow's very pixels, with far less overhead."""
+"""Decodes the JPEGs for which simplejpeg gives exactly Pillow's pixels, with far less overhead."""
 
+import functools
+import io
+import logging
 from typing import Any
 
+import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image, features
 
-# Both then run libjpeg-turbo with its defaults. Other builds of Pillow upsample colour differently.
-_SAME_LIBRARY = features.check_feature("libjpeg_turbo")
 _COLOUR_SPACES = {("RGB", 3): "RGB", ("RGB", 1): "RGB", ("RGBA", 3): "RGBA", ("RGBA", 1): "RGBA", ("L", 1): "GRAY"}
-_TABLES = frozenset(b"\xc4\xdb\xdd\xfe")  # Huffman, quantisation, restart interval; and comments.
+_TABLES = frozenset(b"\xc4\xdb\xdd")  # Huffman, quantisation, restart interval.
 _FRAMES = frozenset(b"\xc0\xc1\xc2")  # Baseline, extended and progressive, all Huffman-coded.
+_METADATA = frozenset([*range(0xE0, 0xF0), 0xFE])  # Application segments and comments.
 _SCAN = 0xDA
 
 
-def decode_common_jpeg(data: bytes, mode: str) -> tuple[NDArray[Any], bool] | None:
-    """The pixels, and whether the file has metadata. None leaves anything unusual or damaged to Pillow."""
-    if not (_SAME_LIBRARY and data.startswith(b"\xff\xd8")):
+def decode_common_jpeg(data: bytes, mode: str) -> tuple[NDArray[Any], bytes] | None:
+    """The pixels, and the part of the header that Pillow makes `info` of. None leaves an unusual file to Pillow."""
+    if not (data.startswith(b"\xff\xd8") and _agrees_with_pillow()):
         return None
-    at, frame, metadata = 2, 0, False
+    at, frame, metadata = 2, 0, []
     try:
         while data[at] == 0xFF and (marker := data[at + 1]) != _SCAN:
-            length = data[at + 2] * 256 + data[at + 3]
-            if marker not in _TABLES:
-                if marker in _FRAMES and not frame:
-                    frame = at
-                elif not 0xE0 <= marker <= 0xEF:
-                    return None
-                elif marker != 0xE0 or length < 16:  # A whole JFIF segment tells nothing that matters.
-                    metadata = True
-            at += 2 + length
+            end = at + 2 + data[at + 2] * 256 + data[at + 3]
+            if marker in _METADATA:
+                metadata.append(data[at:end])
+            elif marker in _FRAMES and not frame:
+                frame = at
+                metadata.append(data[at : at + 2])
+            elif marker not in _TABLES:
+                return None
+            at = end
         if not frame or data[at] != 0xFF:
             return None
         bits, height_high, height_low, width_high, width_low, components = data[frame + 4 : frame + 10]
@@ -37,6 +40,23 @@ def decode_common_jpeg(data: bytes, mode: str) -> tuple[NDArray[Any], bool] | No
         space = _COLOUR_SPACES.get((mode, components))
         if space is None or bits != 8 or (limit is not None and pixels > limit):
             return None
-        return simplejpeg.decode_jpeg(data, space, strict=True), metadata
+        return simplejpeg.decode_jpeg(data, space, strict=True), b"".join(metadata)
     except (IndexError, ValueError):  # Strictly, even the least warning is an error.
         return None
+
+
+@functools.cache
+def _agrees_with_pillow() -> bool:
+    """Whether the two decoders give the same pixels. Each brings its own libjpeg, and any release may differ."""
+    if not features.check_feature("libjpeg_turbo"):  # Other libraries upsample colour differently.
+        return False
+    noise = Image.frombytes("RGB", (37, 21), np.random.default_rng(0).bytes(37 * 21 * 3))
+    cases: list[tuple[Image.Image, dict[str, Any]]] = [(noise, {"subsampling": kind}) for kind in range(3)]
+    cases += [(noise, {"progressive": True}), (noise.convert("L"), {})]
+    for image, options in cases:
+        image.save(file := io.BytesIO(), "JPEG", **options)
+        expected = np.asarray(Image.open(file).convert("RGB"))
+        if not np.array_equal(simplejpeg.decode_jpeg(file.getvalue(), "RGB"), expected):
+            logging.getLogger(__name__).info("simplejpeg's pixels differ from Pillow's, so Pillow decodes all JPEGs")
+            return False
+    return True

@@ -15,7 +15,7 @@ from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
 from cachecomp.store.structure import Key, Node
 
-UNVOUCHED = "a dataset with its own code (pass version= to vouch for it)"
+UNVOUCHED = "unvouched"  # The key, in a manifest's identity, of a random number that stands for unknown data.
 Loaded = tuple[Any, bytes, bool]  # The value, a 16-byte key for what it was made of, and whether EXIF rotates it.
 
 
@@ -57,6 +57,8 @@ class Source:
     estimate: Callable[[], tuple[int | None, int]] = lambda: (None, 0)  # The columns' rows and bytes.
     facts: Callable[[], dict[str, Any]] = dict  # For the manifest: classes, class_to_idx, targets, fitted.
     notes: list[str] = field(default_factory=list)
+    code: list[Any] = field(default_factory=list)  # The loaders and steps that a dataset holds and runs itself.
+    vouched: bool = True  # Whether the identity accounts for the data. If not, each build starts anew.
     # Where a split takes only some rows of a file or folder: the number of each there, some rows at a time.
     indices: Callable[[], Iterable[Ints]] | None = None
     # Of a dataset, whose `sample` is one row set or column:

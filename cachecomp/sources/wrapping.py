@@ -3,13 +3,13 @@
 import io
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from cachecomp.sources.source import UNVOUCHED, digest
+from cachecomp.sources.source import digest
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.store.leaf import is_plain
 
@@ -43,7 +43,17 @@ def is_one_shot(dataset: Any) -> bool:
     return any(isinstance(value, Iterator | io.IOBase) for value in held)
 
 
-def identity_of(dataset: Any, version: str | int | None) -> dict[str, str]:
+class Identity(NamedTuple):
+    """What a dataset is known by."""
+
+    digest: str
+    code: list[Any]  # The steps and loaders that it holds.
+    vouched: bool  # If not, the digest tells two datasets apart, but not whether the data of one has changed.
+
+
+def identity_of(dataset: Any, version: str | int | None) -> Identity:
+    """Identify a dataset without reading a sample."""
+    code: list[Any] = []
     known: list[Any] = []
     datasets = nested(dataset)
     places = {id(each): place for place, each in enumerate(datasets)}
@@ -60,12 +70,30 @@ def identity_of(dataset: Any, version: str | int | None) -> dict[str, str]:
             known.append(each.__reduce__()[1][1:])  # Its generation and steps.
         elif in_memory or type(each) in (data.Subset, data.ConcatDataset):
             known.append((owner, {key: held[key] for key in held if key != "root" and key not in inner}))
+            code += _steps_in(held).values()
         elif version is None:
-            return {UNVOUCHED: uuid.uuid4().hex}
+            return Identity(_fingerprint_if_possible(dataset), [], vouched=False)
         else:  # The version vouches for the data and the class; the steps that it holds we can see for ourselves.
-            steps = {key: value for key, value in held.items() if "transform" in key or _is_torchvisions(value)}
-            known.append((type(each).__qualname__, steps))
-    return {"the dataset": digest(fingerprint(known), version)}
+            known.append((type(each).__qualname__, _steps_in(held)))
+            code += [*_steps_in(held).values(), *(value for key, value in held.items() if key == "loader")]
+    return Identity(digest(fingerprint(known), version), [step for step in code if _does_work(step)], vouched=True)
+
+
+def _fingerprint_if_possible(dataset: Any) -> str:
+    try:
+        return fingerprint(dataset)
+    except Exception:  # Any attribute at all is looked into, and an equal digest would only spare a second build.
+        return uuid.uuid4().hex
+
+
+def _steps_in(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if "transform" in key or _is_torchvisions(value)}
+
+
+def _does_work(step: Any) -> bool:
+    """False for the stubs of transforms that were taken out, and for torchvision's pair of them."""
+    is_stub = type(step).__module__.startswith("cachecomp.sources") or type(step).__name__ == "StandardTransform"
+    return callable(step) and not is_stub
 
 
 def _is_torchvisions(value: Any) -> bool:

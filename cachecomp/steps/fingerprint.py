@@ -4,50 +4,56 @@ import contextlib
 import copyreg
 import dis
 import functools
-import importlib.util
 import io
-import os
-import site
 import sys
-import sysconfig
 import threading
 import types
 import uuid
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from cachecomp.steps.packages import is_installed, release_of, source_files
 from cachecomp.steps.rng import is_generator
 
 _SCALARS = (type(None), bool, int, float, complex, str, type(...), range, torch.dtype, torch.device)
 _INERT = (type(threading.Lock()), type(threading.RLock()), types.GetSetDescriptorType, types.MemberDescriptorType)
-_LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _BOOKKEEPING = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "__annotations__", "_abc_impl"}
 _BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"}
 
 
 def fingerprint(value: Any) -> str:
-    """Never the same twice if a part cannot be looked into: what cannot be vouched for is rebuilt."""
-    return _Walk().digest(value).hex()
+    """Hash a value with the code and data that it names. The result is random if a part cannot be looked into.
+
+    Manifests hold these digests, and `open(transform=)` compares with them, so they must not change between releases.
+    `reach.trace` follows what code can get at without naming it.
+    """
+    return Walk().digest(value).hex()
 
 
 def held_generators(value: Any) -> list[Any]:
     """The random generators that the user's code reaches, without the cost of hashing its arrays."""
-    walk = _Walk(passed_over=(torch.Tensor, np.ndarray))
+    walk = Walk(passed_over=(torch.Tensor, np.ndarray))
     with contextlib.suppress(RecursionError):
         walk.digest(value)
     return walk.generators
 
 
-class _Walk:
+class Walk:
+    """Hashes objects recursively, each once."""
+
     def __init__(self, passed_over: tuple[type, ...] = ()) -> None:
         self._passed_over = passed_over
         self.generators: list[Any] = []
         self._seen: dict[int, tuple[Any, bytes]] = {}  # Holds each object, so that its id is not used again.
+
+    @property
+    def visited(self) -> list[Any]:
+        """Every object hashed so far, apart from numbers and strings."""
+        return [value for value, _ in self._seen.values()]
 
     def digest(self, value: Any) -> bytes:
         if type(value) in _SCALARS:
@@ -111,7 +117,7 @@ class _Walk:
             yield from (function.__qualname__, release)
             return
         yield from (function.__code__, vars(function))
-        instructions = list(_instructions(function.__code__))
+        instructions = list(instructions_of(function.__code__))
         names = sorted({each.argval for each in instructions if each.opcode in dis.hasname})
         loaded = sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
         reached = [function.__globals__[name] for name in loaded if name in function.__globals__]
@@ -145,37 +151,17 @@ def _without_own_modules(values: list[Any]) -> list[Any]:
     return [each for each in values if not isinstance(each, types.ModuleType) or release_of(each.__name__)]
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """The bytecode of a function, then that of the functions and comprehensions within it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
+            yield from instructions_of(constant)
 
 
 def _imported_sources(name: str, package: str | None) -> Iterator[bytes]:
     """The text of a module or package of the user's own that a function imports as it runs."""
-    top = name.partition(".")[0]
-    for candidate in filter(None, (top, (package or "").partition(".")[0])):
-        spec = sys.modules[candidate].__spec__ if candidate in sys.modules else importlib.util.find_spec(candidate)
-        if spec is None or candidate in sys.stdlib_module_names:
-            continue
-        folders = [folder for folder in spec.submodule_search_locations or () if not _installed(folder)]
-        files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
-        if spec.has_location and not _installed(str(spec.origin)):
-            files.append(Path(str(spec.origin)))
-        yield from (file.read_bytes() for file in files)
-        return
-
-
-def _installed(path: str) -> bool:
-    return path.startswith(_LIBRARIES) or f"{os.sep}site-packages{os.sep}" in path
-
-
-@functools.cache
-def release_of(module: str | None) -> str | None:
-    """A library's code is known by its name and version. None for the user's own."""
-    top = (module or "").partition(".")[0]
-    path = getattr(sys.modules.get(module or ""), "__file__", None)
-    if top == "cachecomp" or (top != "__main__" and (_installed(path) if path else top in sys.stdlib_module_names)):
-        return f"{module} {getattr(sys.modules.get(top), '__dict__', {}).get('__version__', '')}"
-    return None
+    for top in (name.partition(".")[0], (package or "").partition(".")[0]):
+        if top and top not in sys.stdlib_module_names and (files := source_files(top)):
+            yield from (file.read_bytes() for file in files if not is_installed(str(file)))
+            return

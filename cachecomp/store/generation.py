@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cachecomp.errors import CacheError
 from cachecomp.store.files import GENERATIONS, READ_FLAGS, Damaged
+from cachecomp.store.image_info import info_name
 from cachecomp.store.manifest import MANIFEST, Field, Manifest
 from cachecomp.store.mapped import MappedField
 from cachecomp.store.shards import HEADER
@@ -57,7 +58,10 @@ class Generation:
 
     @functools.cached_property
     def fields(self) -> dict[str, MappedField]:
-        return {name: self.map(field) for name, field in self.manifest.fields.items()}
+        fields = {name: self.map(field) for name, field in self.manifest.fields.items()}
+        for name, field in fields.items():
+            field.info = self.extras.get(info_name(name)) if field.leaf.kind == "pil" else None
+        return fields
 
     @functools.cached_property
     def extras(self) -> dict[str, MappedField]:

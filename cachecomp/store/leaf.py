@@ -27,7 +27,7 @@ DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
-class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
+class Leaf(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     kind: Kind
     dtype: str  # numpy's name for it, or "bfloat16", whose bits are stored as uint16.
     mode: str | None = None  # A PIL mode that the channel count does not imply (it implies L, LA, RGB, RGBA).
@@ -56,11 +56,15 @@ def encode(value: Any) -> tuple[Leaf, NDArray[Any]]:
     if isinstance(value, bytes):
         return Leaf("bytes", "uint8"), np.frombuffer(value, np.uint8)
     if isinstance(value, np.ndarray | np.generic):
+        if type(value) is not np.ndarray and not isinstance(value, np.generic | np.memmap | np.matrix):
+            _refuse_state(value, "Return np.asarray() of it")
         return _leaf("array" if isinstance(value, np.ndarray) else "scalar", np.asarray(value))
     if isinstance(value, bool | int | float):
         return _leaf("number", np.array(value, np.int64 if type(value) is int else None))
     if torch and isinstance(value, torch.Tensor):
         kind: Any = type(value).__name__ if type(value).__name__ in ("Image", "Mask", "Video") else "tensor"
+        if type(value) is not torch.Tensor:
+            _refuse_state(value, "Return .as_subclass(torch.Tensor) of it")
         tensor = value.detach().as_subclass(torch.Tensor)
         if tensor.dtype == torch.bfloat16:
             return Leaf(kind, "bfloat16"), tensor.view(torch.uint16).numpy(force=True)
@@ -72,6 +76,16 @@ def encode(value: Any) -> tuple[Leaf, NDArray[Any]]:
     if is_plain(value):
         return Leaf("plain", "uint8"), np.frombuffer(msgspec.msgpack.encode(value), np.uint8)
     raise TypeError(f"a {type(value).__name__} cannot be stored")
+
+
+def _refuse_state(value: Any, remedy: str) -> None:
+    """Raise TypeError for a subclass that holds more than its numbers, such as MONAI's MetaTensor or a masked array."""
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if hasattr(value, name)]
+    if names := [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("__")]:
+        raise TypeError(
+            f"a {type(value).__name__} would lose its attributes ({', '.join(names[:4])}). {remedy}, with what else "
+            "you need as members of their own, and run the steps that need those attributes before that"
+        )
 
 
 def planar(pixels: NDArray[Any]) -> NDArray[Any]:

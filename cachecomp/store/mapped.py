@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints, Rows
 from cachecomp.store.block import Block
+from cachecomp.store.image_info import unpack_info
 from cachecomp.store.leaf import decoder
 from cachecomp.store.manifest import Field, Shard
 from cachecomp.store.memory import map_file
@@ -47,6 +48,7 @@ class MappedField:
         self.row_size = field.row_size
         self.size = sum(shard.size for shard in field.shards)
         self.index = MappedField(folder, field.index, offset, rows) if field.index else None
+        self.info: MappedField | None = None  # For PIL images, the field of their `info`, unless all are empty.
         self.shards = [self._map(folder, shard, offset) for shard in field.shards]
         self.bases = np.array([shard.ctypes.data for shard in self.shards], np.uint64)
         self._sizes = np.array([shard.size for shard in field.shards], np.int64)
@@ -78,11 +80,19 @@ class MappedField:
     def value_reader(self) -> Callable[[int], Any]:
         """A function from a row's number to its value, which shares no memory with the cache."""
         shards, size, row, decode = self.shards, self.shard_rows, self.row, decoder(self.leaf)
+        if self.info:
+            return lambda index: self.with_info(decode(row(index).copy()), index)
         if self.index:
             return lambda index: decode(row(index).copy())
         if self.leaf.kind == "number":
             return lambda index: shards[index // size].item(index % size)
         return lambda index: decode(shards[index // size][index % size, ...].copy())
+
+    def with_info(self, image: Any, index: int) -> Any:
+        """Give a PIL image the `info` that was stored with a row."""
+        if self.info:
+            image.info = unpack_info(self.info.row(index).data)
+        return image
 
     def addresses(self, indices: Ints) -> NDArray[np.uint64]:
         """Of equal rows."""

@@ -9,12 +9,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from cachecomp.store.image_info import INFO, info_name, pack_info, unpack_info
 from cachecomp.store.leaf import Leaf, encode, is_plain
 
 Key = int | str
 
 
-class Group(msgspec.Struct, frozen=True, omit_defaults=True):
+class Group(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A container. The last three types are single values that take several fields to store."""
 
     type: Literal["tuple", "list", "dict", "namedtuple", "BoundingBoxes", "KeyPoints", "palette image"]
@@ -45,7 +46,10 @@ class Layout(msgspec.Struct, frozen=True):
 
 
 def dissect(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
-    """A value's layout, with fields named after `name`, and an array for each field."""
+    """A value's layout, with fields named after `name`, and an array for each field.
+
+    Each PIL image is followed by a field for its `info`, which the layout's node does not name.
+    """
     leaves: dict[str, Leaf] = {}
     arrays = []
 
@@ -55,10 +59,14 @@ def dissect(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
             names = [f"{name}.{key}" if name else str(key) for key in group.keys or range(len(members))]
             return msgspec.structs.replace(group, members=tuple(map(visit, members, names)))
         name = name or "sample"
-        while name in leaves:
+        leaf, array = encode(value)
+        while name in leaves or (leaf.kind == "pil" and info_name(name) in leaves):
             name += "_"
-        leaves[name], array = encode(value)
+        leaves[name] = leaf
         arrays.append(array)
+        if leaf.kind == "pil":
+            leaves[info_name(name)] = INFO
+            arrays.append(np.frombuffer(pack_info(value.info), np.uint8))
         return name
 
     node = visit(value, name)
@@ -82,9 +90,9 @@ def _open(value: Any) -> tuple[Group, Sequence[Any]] | None:
             settings |= {"format": value.format.name, "clamping_mode": value.clamping_mode}
         return Group(kind, (), ("data", *settings)), [value.numpy(force=True), *settings.values()]
     if hasattr(value, "getpalette") and value.mode == "P":
-        # In a list, the transparency has one type for all rows.
-        members = [np.asarray(value), bytes(value.getpalette() or ()), [value.info.get("transparency")]]
-        return Group("palette image", (), ("data", "palette", "transparency")), members
+        mode = value.palette.mode if value.palette else "RGB"
+        members = [np.asarray(value), bytes(value.getpalette(mode) or ()), mode, pack_info(value.info)]
+        return Group("palette image", (), ("data", "palette", "mode", "info")), members
     return None
 
 
@@ -100,17 +108,23 @@ def close(group: Group, members: Sequence[Any]) -> Any:
         case "namedtuple":
             return _named(group.name, group.keys, *members)
         case "palette image":
-            from PIL import Image
-
-            image = Image.fromarray(members[0])
-            image.putpalette(members[1])
-            if members[2][0] is not None:
-                image.info["transparency"] = members[2][0]
-            return image
+            return _palette_image(**dict(zip(map(str, group.keys or ()), members, strict=True)))
     from torchvision import tv_tensors
 
     settings = dict(zip(map(str, group.keys or ()), members, strict=True))
     return getattr(tv_tensors, group.type)(**settings | {"canvas_size": tuple(settings["canvas_size"])})
+
+
+def _palette_image(
+    data: NDArray[Any], palette: bytes, mode: str = "RGB", info: bytes = b"", transparency: Sequence[Any] = (None,)
+) -> Any:
+    """Format version 1 has `transparency`, in a list, in the place of `mode` and `info`."""
+    from PIL import Image
+
+    image = Image.fromarray(data)
+    image.putpalette(palette, mode)
+    image.info = unpack_info(info) if transparency[0] is None else {"transparency": transparency[0]}
+    return image
 
 
 def _named(name: str | None, keys: tuple[Key, ...] | None, *members: Any) -> Any:

@@ -14,7 +14,6 @@ from cachecomp.compiler import api
 from cachecomp.compiler.build import Built
 from cachecomp.compiler.plan import Options, Plan
 from cachecomp.compiler.recipe import Recipe
-from cachecomp.compiler.task import name_of
 from cachecomp.errors import CacheError, suggest
 from cachecomp.machine import cores
 from cachecomp.steps import rng
@@ -138,7 +137,8 @@ def _estimate_build(recipe: Recipe, name: str, cache: Cache, seconds: float) -> 
         total = time.perf_counter() - started
         for work in plan.work.values():
             items = random.Random(0).sample(work.rowset.items, min(len(work.rowset.items), 10_000))
-            rows = work.producer.rows(items[:1] + items, name_of)
+            work.producer.enable_fusing()
+            rows = work.producer.rows(items[:1] + items, plan.recorder)
             next(rows)  # It pays for imports.
             started, done = time.perf_counter(), 0
             for row in rows:

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from cachecomp.compiler import spot_check
 from cachecomp.sources import files
 from tests.support import make_folder
 
@@ -15,6 +16,7 @@ def root(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """A function that gives the names of the files decoded since it was last called."""
+    monkeypatch.setattr(spot_check, "choose", lambda candidates: iter(()))  # It would decode a few more.
     names, call = set(), files.Decoder.__call__
     monkeypatch.setattr(
         files.Decoder,

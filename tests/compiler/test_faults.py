@@ -139,7 +139,7 @@ def test_what_cannot_be_pickled_is_built_here(root, tmp_path, capsys):
 
 def test_too_little_space_stops_before_any_work(root, tmp_path, monkeypatch, decoded):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(30_000))
-    with pytest.raises(cachecomp.CacheError, match=r"needs about 46.* kB.*30 kB free.*max_short_side"):
+    with pytest.raises(cachecomp.CacheError, match=r"needs about 50 kB.*30 kB free.*max_short_side"):
         cachecomp.build(ImageFolder(root, EVAL), tmp_path / "cache")
     assert len(decoded()) <= 3
 

@@ -61,7 +61,7 @@ class Pictures:
     def _decoded(self, paths: list[str]) -> Iterable[NDArray[Any]]:
         for path in paths:
             try:
-                pixels, rotated = decode(Path(path).read_bytes(), mode=self.mode)
+                pixels, rotated, _ = decode(Path(path).read_bytes(), mode=self.mode)
             except BadSample as error:
                 self.broken.append(f"{path}: {error}")
             else:

@@ -1,0 +1,163 @@
+"""Finds all that the user's code can reach, beyond what it names and `fingerprint` therefore covers.
+
+That is the modules which it passes on, imports or searches by name, and the installed packages that it calls.
+"""
+
+import contextlib
+import dis
+import functools
+import importlib
+import importlib.util
+import sys
+import types
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cachecomp.steps.fingerprint import Walk, instructions_of
+from cachecomp.steps.packages import is_installed, release_of, source_files
+
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_LONGEST_MODULE_NAME = 200
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What some code depends on."""
+
+    digest: str  # Of the user's own code and data. It is random if a part cannot be looked into.
+    packages: frozenset[str]  # The top-level names of installed packages.
+    memoised: tuple[Any, ...]  # The user's functions under `functools.cache`, whose results nothing can look at.
+
+
+def trace(code: Any) -> Reach:
+    """Follow everything that `code` can get at."""
+    walk = _StringWalk()
+    packages: set[str] = set()
+    done: set[int] = set()
+    try:
+        digests = [walk.digest(code)]
+        # Hashing what one function reaches can turn up further functions.
+        while functions := [value for value in walk.visited if _is_own_function(value) and id(value) not in done]:
+            for function in functions:
+                done.add(id(function))
+                digests += map(walk.digest, _unnamed_values(function, walk.strings, packages))
+    except RecursionError:
+        digests = [uuid.uuid4().bytes]
+    for value in walk.visited:
+        if release_of(module := _module_name(value)):
+            packages.add(module.partition(".")[0])
+    memoised = tuple(
+        value
+        for value in walk.visited
+        if isinstance(value, functools._lru_cache_wrapper) and _is_own_function(value.__wrapped__)
+    )
+    return Reach(walk.digest(sorted(digests)).hex(), frozenset(packages), memoised)
+
+
+class _StringWalk(Walk):
+    """Also collects strings, any of which may name a module that is imported at run time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.strings: set[str] = set()
+
+    def digest(self, value: Any) -> bytes:
+        if type(value) is str and len(value) <= _LONGEST_MODULE_NAME:
+            self.strings.add(value)
+        return super().digest(value)
+
+
+def _module_name(value: Any) -> str:
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    if isinstance(value, types.FunctionType):
+        return str(value.__globals__.get("__name__"))
+    is_code = isinstance(value, type | types.BuiltinFunctionType)
+    return str((value if is_code else type(value)).__module__)
+
+
+def _is_own_function(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and not release_of(_module_name(value))
+
+
+def _is_own_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and not release_of(value.__name__)
+
+
+def _unnamed_values(function: types.FunctionType, strings: set[str], packages: set[str]) -> Iterator[Any]:
+    """What a function can get at without naming it. The installed packages among that are added to `packages`."""
+    code = [entry for entry in instructions_of(function.__code__) if entry.opname != "EXTENDED_ARG"]
+    names = {entry.argval for entry in code if entry.opcode in dis.hasname}
+    yield from _modules_passed_on(function, code)
+    for name in _imported_names(function, code):
+        yield from _imported_module(name, packages, load=True)
+    builtins = {entry.argval for entry in code if entry.opname in _LOADS}
+    searches_modules = bool(names & {"import_module", "__import__"}) or {"sys", "modules"} <= names
+    if builtins & {"globals", "eval", "exec"} or (searches_modules and names & {"__name__", "__module__"}):
+        yield _public_members(function.__globals__)
+    if searches_modules:
+        for name in sorted({text.partition(":")[0].rstrip(".") for text in strings}):
+            if all(part.isidentifier() for part in name.split(".")):
+                # The string may as well be the name of a script, which importing would run.
+                yield from _imported_module(name, packages, load=False)
+
+
+def _modules_passed_on(function: types.FunctionType, code: list[dis.Instruction]) -> Iterator[Any]:
+    """The members of each of the user's modules that a function uses in any other way than as `module.name`."""
+    scope = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            scope[name] = cell.cell_contents
+    module = None  # What the previous instruction loaded, if that is a module of the user's own.
+    for instruction in code:
+        value = None
+        if module is not None and instruction.opname in _ATTRIBUTES and instruction.argval in vars(module):
+            value = vars(module)[instruction.argval]
+        elif module is not None:
+            yield _public_members(vars(module))
+        if instruction.opname in _LOADS:
+            value = scope.get(instruction.argval)
+        module = value if _is_own_module(value) else None
+
+
+def _imported_names(function: types.FunctionType, code: list[dis.Instruction]) -> Iterator[str]:
+    """The modules that a function's `import` statements may load."""
+    for place, instruction in enumerate(code):
+        if instruction.opname == "IMPORT_NAME":
+            level, members = code[place - 2].argval, code[place - 1].argval
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name(
+                    "." * level + instruction.argval, function.__globals__.get("__package__")
+                )
+                yield from [name, *(f"{name}.{member}" for member in members or ())]
+
+
+def _imported_module(name: str, packages: set[str], load: bool) -> Iterator[Any]:
+    """The source and the members of a module of the user's own. An installed one is added to `packages`."""
+    top = name.partition(".")[0]
+    if top in sys.stdlib_module_names or top == "cachecomp":
+        return
+    files = [] if top == "__main__" else source_files(top)
+    if files and is_installed(str(files[0])):
+        packages.add(top)
+        return
+    if files:
+        yield [file.read_bytes() for file in files]
+    if load:  # The function would import it in a moment, and the digest must be the same before and after.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    # The script may have changed its members since it was imported.
+    if _is_own_module(module := sys.modules.get(name)):
+        yield _public_members(vars(module))
+
+
+def _public_members(namespace: dict[str, Any]) -> dict[str, Any]:
+    """A module's members without Python's bookkeeping, and without caches and loaders, which a build itself changes."""
+    return {
+        name: value
+        for name, value in namespace.items()
+        if not name.startswith("__") and not _module_name(value).startswith(("cachecomp.cache", "cachecomp.loader"))
+    }

@@ -1,0 +1,62 @@
+"""Stores a PIL image's `info` (EXIF data, ICC profile, colour key and so on) as MessagePack."""
+
+import numbers
+from typing import Any
+
+import msgspec
+
+from cachecomp.store.leaf import Leaf
+
+INFO = Leaf("bytes", "uint8")
+# MessagePack extension codes, for the types in `info` that it has no form for.
+_TUPLE, _RATIONAL = 1, 2
+
+
+def info_name(field: str) -> str:
+    """The name of the extra field that holds the `info` of a field's images."""
+    return f"{field}.info"
+
+
+def pack_info(info: dict[Any, Any]) -> bytes:
+    """Encode an image's `info`. Raises TypeError for a value that is not plain data."""
+    return msgspec.msgpack.encode(_packable(info)) if info else b""
+
+
+def unpack_info(data: bytes | memoryview) -> dict[Any, Any]:
+    """The inverse of `pack_info`."""
+    info: dict[Any, Any] = _DECODER.decode(data) if len(data) else {}
+    return info
+
+
+def _packable(value: Any) -> Any:
+    if value is None or isinstance(value, bool | bytes):
+        return value
+    if isinstance(value, str):
+        return str.encode(value, "utf-8", "replace").decode()  # PNG's text chunks are a subclass.
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Rational):  # TIFF and EXIF give resolutions as fractions.
+        return msgspec.msgpack.Ext(_RATIONAL, msgspec.msgpack.encode(_packable([value.numerator, value.denominator])))
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, tuple):
+        return msgspec.msgpack.Ext(_TUPLE, msgspec.msgpack.encode(_packable(list(value))))
+    if isinstance(value, list):
+        return [_packable(item) for item in value]
+    if isinstance(value, dict):
+        return {_packable(key): _packable(item) for key, item in value.items()}
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    raise TypeError(f"an image whose `info` holds a {type(value).__name__} cannot be stored")
+
+
+def _unpack_extension(code: int, data: memoryview) -> Any:
+    items = _DECODER.decode(data)
+    if code == _TUPLE:
+        return tuple(items)
+    from PIL.TiffImagePlugin import IFDRational
+
+    return IFDRational(*items)
+
+
+_DECODER = msgspec.msgpack.Decoder(ext_hook=_unpack_extension)
