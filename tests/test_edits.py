@@ -85,7 +85,9 @@ def test_an_edit_to_a_live_step_takes_effect(folder, path, edit):
     sibling = copy.copy(cache)
     loaders = [cachecomp.DataLoader(cache, 4), data.DataLoader(sibling, 4)]
     loaders.append(cachecomp.DataLoader(data.Subset(cache + sibling, [0, 7, 2, 9, 4, 11]), 4))
-    before = [list(each) for each in loaders][0]
+    before = list(loaders[0])
+    for loader in loaders[1:]:
+        assert_same(list(loader), before)
     EDITS[edit](dataset.transform.transforms)
     expected = list(data.DataLoader(dataset, 4))
     assert not torch.equal(expected[0][0], before[0][0])
@@ -173,9 +175,10 @@ def test_an_edit_to_a_cached_object_raises(tmp_path, wrap, edit):
     caches.append(cachecomp.open(tmp_path, transform=transform))
     edit(step)
     for cache in caches:
-        for read in (cache, lambda: cache.with_transform(transform)):
-            with pytest.raises(cachecomp.CacheError, match=r"cached step|cached steps"):
-                iter(cachecomp.DataLoader(read() if callable(read) else read))
+        with pytest.raises(cachecomp.CacheError, match="was edited"):
+            iter(cachecomp.DataLoader(cache))
+        with pytest.raises(cachecomp.CacheError, match="cached step"):
+            iter(cachecomp.DataLoader(cache.with_transform(transform)))
 
 
 class Own(data.Dataset):

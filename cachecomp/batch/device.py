@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cachecomp.batch.buffers import fills_its_storage
 from cachecomp.batch.fields import Column, Field, stacks
 from cachecomp.batch.images import ImageProgram
 from cachecomp.batch.readahead import ReadAhead
@@ -61,6 +62,18 @@ class DeviceReader:
         if blocks is not None:
             self._ahead.after(blocks)
         return columns
+
+    def separate(self, column: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
+        """Copies each batch's rows into an allocation of their own, on the side stream."""
+        if len(sizes) == 1 and fills_its_storage(column):
+            return [column]
+        batches = []
+        with self.cuda.aside(), torch.inference_mode(False):
+            for rows in column.unsafe_split_with_sizes(sizes):
+                batch = self.cuda.empty((rows.numel(),), rows.dtype).as_strided(rows.shape, rows.stride()).detach()
+                self.cuda.copy(batch, rows)
+                batches.append(batch)
+        return batches
 
     def _split(self, name: str, column: Any, pieces: Pieces) -> Iterator[Column]:
         if name in self._stacked:  # One transfer for all pieces.

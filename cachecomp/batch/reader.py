@@ -1,13 +1,14 @@
 """From row numbers and a seed to columns, and from columns to samples or batches."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import default_collate
 
-from cachecomp.batch.buffers import Allocate
+from cachecomp.batch import buffers
+from cachecomp.batch.buffers import Allocate, Split
 from cachecomp.batch.fields import Column, Field, as_values, stacks, values
 from cachecomp.batch.images import ImageProgram
 from cachecomp.batch.readahead import ReadAhead
@@ -41,9 +42,10 @@ class Reader:
         self,
         generations: Sequence[Generation],
         pipelines: Sequence[Pipeline],
-        dtype: torch.dtype | None = None,
-        channels_last: bool = False,
+        dtypes: Mapping[Key | None, torch.dtype] | None = None,
+        channels_last: Collection[Key | None] = (),
     ) -> None:
+        """`dtypes` and `channels_last` name members that a kernel, if it finishes them, is to write in that form."""
         _require_own_steps(generations[0], pipelines)
         self.generations = generations
         self.sample = numbered(generations[0].manifest.sample)
@@ -55,7 +57,9 @@ class Reader:
         for place, pipeline in enumerate(live):
             first = not any(pipeline.overlaps(other) for other in live[:place])
             last = not any(pipeline.overlaps(other) for other in live[place + 1 :])
-            taken = self._batch(pipeline, dtype if last else None, channels_last and last) if first else 0
+            key = pipeline.members[0] if pipeline.members else None
+            dtype = dtypes.get(key) if dtypes and last else None
+            taken = self._batch(pipeline, dtype, last and key in channels_last) if first else 0
             if taken < len(pipeline.live):
                 self.per_sample.append((pipeline, [restore(step) for step in pipeline.live[taken:]]))
         self.leaves = {name: self.programs.get(name, field).leaf for name, field in self.fields.items()}
@@ -92,7 +96,8 @@ class Reader:
         return self.fields[name].gather(indices, allocate)
 
     def samples(self, columns: Columns) -> list[Any]:
-        stored = self._values(self.sample, columns)
+        """The samples one by one, with tensors that share no storage."""
+        stored = self._values(self.sample, columns, separate=True)
         return list(map(self.finish, stored)) if self.per_sample else stored
 
     def finish(self, sample: Any) -> Any:
@@ -116,29 +121,32 @@ class Reader:
         members = [
             [default_collate(_sequence(root)(touched[key]))]
             if key in touched
-            else self._collated(node, columns, [size], _sequence(root))
+            else self._collated(node, columns, [size], _sequence(root), buffers.split)
             for key, node in nodes.items()
         ]
         return _contained(root, members)[0]
 
-    def batches(self, columns: Columns, sizes: list[int]) -> list[Any]:
+    def batches(self, columns: Columns, sizes: list[int], split: Split = buffers.split) -> list[Any]:
         """Several batches from one gather, where no step runs per sample."""
-        batches: list[Any] = self._collated(self.sample, columns, sizes, list)
+        batches: list[Any] = self._collated(self.sample, columns, sizes, list, split)
         return batches
 
-    def _collated(self, node: Node, columns: Columns, sizes: list[int], sequence: type) -> Any:
+    def _collated(self, node: Node, columns: Columns, sizes: list[int], sequence: type, split: Split) -> Any:
         if isinstance(node, Group) and node.is_container and node.members:
-            return _contained(node, [self._collated(each, columns, sizes, _sequence(node)) for each in node.members])
+            members = [self._collated(each, columns, sizes, _sequence(node), split) for each in node.members]
+            return _contained(node, members)
         if isinstance(node, str) and isinstance(column := columns[node], torch.Tensor) and stacks(self.leaves[node]):
-            # "Unsafe" views have version counters of their own: changing one batch must not spoil another's graph.
-            return [column] if len(sizes) == 1 else column.unsafe_split_with_sizes(sizes)
+            return split(column, sizes)
         rows = iter(self._values(node, columns))
         return [default_collate(sequence(itertools.islice(rows, size))) for size in sizes]
 
-    def _values(self, node: Node, columns: Columns) -> list[Any]:
+    def _values(self, node: Node, columns: Columns, separate: bool = False) -> list[Any]:
         if isinstance(node, str):
-            return values(columns[node], self.leaves[node])
-        members = [self._values(each, columns) for each in node.members]
+            column, leaf = columns[node], self.leaves[node]
+            if separate and leaf.kind == "tensor" and isinstance(column, torch.Tensor):
+                return buffers.unbind(column)  # Values of the other kinds have storages of their own anyway.
+            return values(column, leaf)
+        members = [self._values(each, columns, separate) for each in node.members]
         if not members:
             return [close(node, ()) for _ in range(len(next(iter(columns.values()))))]
         rows = zip(*members, strict=True)

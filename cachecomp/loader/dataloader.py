@@ -1,9 +1,11 @@
 """torch's DataLoader, fed from caches."""
 
 import collections
+import functools
+import inspect
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,10 +13,11 @@ from torch.utils import data
 
 from cachecomp.cache import Sample
 from cachecomp.kernels.cuda.runtime import Cuda
-from cachecomp.loader import delivery
+from cachecomp.loader import collate, delivery
+from cachecomp.loader.casting import Cast, Dtypes
 from cachecomp.loader.checks import refuse_source_sizes
-from cachecomp.loader.engine import Engine
-from cachecomp.loader.epoch import Epoch
+from cachecomp.loader.engine import AutomaticWorkers, Engine
+from cachecomp.loader.epoch import DeferredEpoch, Epoch
 from cachecomp.loader.feed import fed
 from cachecomp.loader.maker import Task
 from cachecomp.loader.order import Order
@@ -22,7 +25,7 @@ from cachecomp.loader.parcels import DeviceMaker
 from cachecomp.loader.placement import Placed, gpu_of, refuse_missing_device
 from cachecomp.loader.resume import Position
 from cachecomp.loader.samplers import samplers_of
-from cachecomp.loader.selection import caches_under
+from cachecomp.loader.selection import caches_under, images_under
 from cachecomp.machine import cores, local_ranks
 from cachecomp.steps import rng
 
@@ -38,7 +41,7 @@ class DataLoader(data.DataLoader[Sample]):
 
     - `num_workers` defaults to automatic. Workers are threads, or processes where your own Python needs them.
     - `device`: where batches are delivered, and `placement`: how a cache gets to a GPU. `placed` tells the choice.
-    - `dtype`, `memory_format`: of the images, at no extra cost.
+    - `dtype`, `memory_format`: of the model's input, never of targets. `dtype={key: dtype}` names members.
     - `batch_transform`: a callable on each finished batch, such as MixUp.
     """
 
@@ -63,71 +66,127 @@ class DataLoader(data.DataLoader[Sample]):
         pin_memory_device: str = "",
         in_order: bool = True,
         device: torch.device | str | int | None = None,
-        dtype: torch.dtype | None = None,
+        dtype: Dtypes = None,
         memory_format: torch.memory_format | None = None,
         placement: str = "auto",
         batch_transform: Callable[[Any], Any] | None = None,
     ) -> None:
         needs_workers = bool(timeout or multiprocessing_context or persistent_workers or prefetch_factor is not None)
-        self._engine = Engine(num_workers is None and not (timeout or multiprocessing_context or worker_init_fn))
         if num_workers is None:
             num_workers = min(max(1, cores() // local_ranks()), _MOST_WORKERS)
             if not caches_under(dataset):  # More than one worker would repeat an iterable dataset.
                 num_workers = (1 if isinstance(dataset, data.IterableDataset) else num_workers) * needs_workers
-        super().__init__(
-            dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last,
+            num_workers = AutomaticWorkers(num_workers)
+        # During a hook, Lightning wraps the classes that existed before it, to record their arguments. This class may
+        # be imported later, and Lightning would then take torch's arguments for ours.
+        inspect.unwrap(super().__init__.__func__)(  # type: ignore[attr-defined]
+            self, dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last,
             timeout, worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers, pin_memory_device=pin_memory_device, in_order=in_order,
         )  # fmt: skip
-        if dtype not in (None, *_FLOATS):
-            raise ValueError(f"dtype must be one of {', '.join(map(str, _FLOATS))}, not {dtype!r}")
-        if memory_format not in (None, torch.contiguous_format, torch.channels_last):
-            raise ValueError(f"memory_format must be torch.contiguous_format or channels_last, not {memory_format!r}")
-        if placement not in _PLACEMENTS:
-            raise ValueError(f"placement must be one of {', '.join(_PLACEMENTS)}, not {placement!r}")
         self.device = None if device is None else torch.device(device)
         self.dtype, self.memory_format, self.placement = dtype, memory_format, placement
         self.batch_transform = batch_transform
-        self._position = Position()
-        refuse_missing_device(self.device, placement)
+        self._engine, self._position = Engine(), Position()
+        self._check_options()
         refuse_source_sizes(self)
 
-    def __iter__(self) -> Epoch:  # type: ignore[override]
+    def _check_options(self) -> None:
+        """Runs for each epoch too, as they may be assigned at any time."""
+        for dtype in self.dtype.values() if isinstance(self.dtype, Mapping) else filter(None, [self.dtype]):
+            if dtype not in _FLOATS:
+                raise ValueError(f"dtype must be one of {', '.join(map(str, _FLOATS))}, not {dtype!r}")
+        if self.memory_format not in (None, torch.contiguous_format, torch.channels_last):
+            raise ValueError(
+                f"memory_format must be torch.contiguous_format or channels_last, not {self.memory_format!r}"
+            )
+        if self.placement not in _PLACEMENTS:
+            raise ValueError(f"placement must be one of {', '.join(_PLACEMENTS)}, not {self.placement!r}")
+        self.device = None if self.device is None else torch.device(self.device)
+        refuse_missing_device(self.device, self.placement)
+
+    def _check_workers(self) -> None:
+        """Raises what torch raises as an epoch begins."""
+        if self.timeout and not self.num_workers:
+            raise AssertionError("timeout needs num_workers > 0")
+        if self.num_workers < 0:
+            raise AssertionError("num_workers must not be negative")
+        if self.num_workers and not self.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0")
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        """The function that was given. It is wrapped if there are options that a copy of this loader would lose."""
+        if collate.delivers_itself():  # torch's iterator is asking, on our behalf.
+            return self._collate
+        given: Callable[[Any], Any] = vars(self)["collate_fn"]
+        if not (self.dtype or self.memory_format or self.batch_transform):
+            return given
+        return collate.CollateAndDeliver(given, self._delivery(self._cast(), None, False, None, None))
+
+    @collate_fn.setter
+    def collate_fn(self, collate_fn: Callable[[Any], Any]) -> None:
+        # Lightning re-creates a loader from `vars`, with our own options, so it must find the bare function there.
+        self._collate = vars(self)["collate_fn"] = collate.unwrapped(collate_fn)
+        if self._collate not in (data.default_collate, data.default_convert):
+            self._collate = functools.partial(collate.without_delivery, self._collate)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._check_options()
+        if self._position.resumes_between_epochs:
+            # As it resumes, Lightning calls `iter` before `set_epoch`, and may drop that iterator unused.
+            return DeferredEpoch(self, self._begin_epoch)
+        return self._begin_epoch()
+
+    def _begin_epoch(self) -> Epoch:
         on_host = self.device is None or self.device.type == "cpu"
         pin = self.pin_memory and on_host and bool(caches_under(self.dataset)) and delivery.can_pin()
-        maker = self._engine.maker(self, pin)
-        cuda = gpu_of(self)
+        cast, cuda = self._cast(), gpu_of(self)
+        maker = self._engine.maker(self, cast, pin)
+        if maker:
+            self._check_workers()
+            self._engine.try_worker_init_fn(self, maker, rng.mix(torch.initial_seed(), self._position.progress.seed))
         if cuda:
-            maker = self._engine.placement.settle(self, cuda, maker)
-        if maker is None and self.persistent_workers and self._position.resumes_a_later_epoch:
-            super().__iter__()  # Starts the workers, whose seed is no part of this epoch's draws.
+            maker = self._engine.placement.settle(self, cuda, maker, self._engine.init_matters)
+        if maker is None:
+            return self._begin_torchs_epoch(cast, cuda)
         with self._position.begin(self) as (progress, before_first):
-            if maker is None:
-                batches = super().__iter__()
-                collections.deque(itertools.islice(batches, progress.handed), maxlen=0)
-                # Without workers the dataset draws from the caller's generators, so it is not asked ahead of time.
-                made = fed(cuda, batches, ahead=min(self.num_workers, 1)) if cuda else batches
-                return Epoch(self, made, self._position, None, self._delivery(None, False, cuda, self.device))
             order = Order(self, progress, before_first)
             runs = order.runs(maker.run_rows)
         seed = rng.mix(progress.seed, progress.epoch, self._rank())
         tasks = (Task(run, seed) for run in runs)
         made = self._engine.start(self, maker, tasks, seed, pin or (self.pin_memory and cuda is not None))
         arrives_whole = isinstance(maker, DeviceMaker) and maker.device.complete
-        deliver = self._delivery(seed, pin, cuda, None if arrives_whole else self.device)
-        return Epoch(self, fed(cuda, made, ahead=1) if cuda else made, self._position, order, deliver)
+        deliver = self._delivery(cast, seed, pin, cuda, None if arrives_whole else self.device)
+        batches = fed(cuda, made, ahead=1) if cuda else made
+        return Epoch(self, batches, self._position, order, deliver if deliver.has_work else None)
+
+    def _begin_torchs_epoch(self, cast: Cast, cuda: Cuda | None) -> Epoch:
+        """Leaves a dataset that is not made of caches to torch's own iterator."""
+        if self.persistent_workers and self._position.resumes_a_later_epoch:
+            collate.without_delivery(super().__iter__)  # Starts the workers, whose seed is no part of this epoch.
+        with self._position.begin(self) as (progress, _):
+            batches = collate.without_delivery(super().__iter__)
+            collections.deque(itertools.islice(batches, progress.handed), maxlen=0)
+        self._engine.unordered = self.num_workers > 1 and not self.in_order
+        if cuda:  # Without workers the dataset draws from the caller's generators, so it is not asked ahead of time.
+            batches = fed(cuda, batches, ahead=min(self.num_workers, 1))
+        deliver = self._delivery(cast, None, False, cuda, self.device)
+        return Epoch(self, batches, self._position, None, deliver if deliver.has_work else None)
 
     @property
     def placed(self) -> Placed | None:
         """How batches get to `device`, and why: a `name` and a `reason`. Asking puts the cache in place."""
+        self._check_options()
         if cuda := gpu_of(self):
-            self._engine.placement.settle(self, cuda, self._engine.maker(self, pin=False))
+            maker = self._engine.maker(self, self._cast(), pin=False)
+            self._engine.placement.settle(self, cuda, maker, self._engine.init_matters)
             return self._engine.placement.placed
         return Placed("staged", f"{self.device} is no CUDA device, so the CPU's kernels run") if self.device else None
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest epoch stands: after the batches that were handed out, whatever was prefetched."""
-        return self._position.save(self)
+        return self._position.save(self, self._engine.unordered)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Have the next iteration go on from there, with the very batches that would have come."""
@@ -141,11 +200,16 @@ class DataLoader(data.DataLoader[Sample]):
             return torch.distributed.get_rank()
         return int(os.environ.get("RANK") or 0)
 
+    def _cast(self) -> Cast:
+        batched = self.batch_sampler is not None
+        own_collate = self._collate is not (data.default_collate if batched else data.default_convert)
+        dtype = dict(self.dtype) if isinstance(self.dtype, Mapping) else self.dtype  # The user's dict may be edited.
+        images = images_under(self.dataset) if dtype or self.memory_format else ()
+        return Cast(dtype, self.memory_format, images, own_collate, batched)
+
     def _delivery(
-        self, seed: int | None, pin: bool, cuda: Cuda | None, device: torch.device | None
-    ) -> Callable[[Any, int], Any] | None:
-        channels_last = self.memory_format == torch.channels_last
-        if not (self.dtype or channels_last or pin or device or self.batch_transform):
-            return None
+        self, cast: Cast, seed: int | None, pin: bool, cuda: Cuda | None, device: torch.device | None
+    ) -> delivery.Delivery:
         device, generators = (device and cuda.device, [cuda.generator]) if cuda else (device, [])
-        return delivery.Delivery(self.dtype, channels_last, pin, device, self.batch_transform, generators, seed)
+        needed = cast if cast.dtype or cast.memory_format else None
+        return delivery.Delivery(needed, self.batch_transform, pin, device, generators, seed)

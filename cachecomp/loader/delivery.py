@@ -1,30 +1,33 @@
 """The last touches to a batch, whatever its structure: dtype, memory format, pinning and device."""
 
-import copy
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
+from cachecomp.loader.casting import Cast
+from cachecomp.loader.nested import map_leaves
 from cachecomp.steps import rng
 
 
 @dataclass
 class Delivery:
-    dtype: torch.dtype | None
-    channels_last: bool
-    pin: bool
-    device: torch.device | None
+    cast: Cast | None
     transform: Callable[[Any], Any] | None
-    generators: Sequence[torch.Generator]  # The device's, which the transform may draw from.
-    seed: int | None  # None for a dataset that is no cache: the transform then draws as a training loop would.
+    pin: bool = False
+    device: torch.device | None = None
+    generators: Sequence[torch.Generator] = ()  # The device's, which the transform may draw from.
+    seed: int | None = None  # None for a dataset that is no cache: the transform then draws as a training loop would.
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.cast or self.pin or self.device) or self.transform is not None
 
     def __call__(self, batch: Any, number: int) -> Any:
-        if self.dtype or self.channels_last:
-            batch = shaped(batch, self.dtype, self.channels_last)
+        if self.cast:
+            batch = self.cast(batch)
         if self.device:
             batch = map_leaves(batch, lambda leaf: leaf.to(self.device) if hasattr(leaf, "to") else leaf)
         if self.transform and self.seed is None:
@@ -38,44 +41,6 @@ class Delivery:
         if self.pin:
             batch = map_leaves(batch, lambda leaf: leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf)
         return batch
-
-
-def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(batch, MutableMapping):
-        changed = copy.copy(batch)
-        changed.update({key: map_leaves(each, change) for key, each in batch.items()})
-        return changed
-    if isinstance(batch, Mapping):
-        return {key: map_leaves(each, change) for key, each in batch.items()}
-    if isinstance(batch, PackedSequence):  # Its batch sizes must stay on the host.
-        values, sizes, *orders = batch
-        return type(batch)(change(values), sizes, *(each if each is None else change(each) for each in orders))
-    if isinstance(batch, list | tuple) and not all(type(each) is str for each in batch):
-        members = [map_leaves(each, change) for each in batch]
-        return getattr(batch, "_make", type(batch))(members)
-    return change(batch)
-
-
-def shaped(batch: Any, dtype: torch.dtype | None, channels_last: bool) -> Any:
-    """`dtype` is for the model's input: the images, or failing those the feature rows. Targets keep their precision."""
-    ranks: list[int] = []
-    map_leaves(batch, lambda leaf: ranks.append(leaf.ndim) if _is_float(leaf) else None)
-    if dtype and not ranks:
-        raise ValueError(f"dtype={dtype} needs a floating-point tensor, and the batch has none. End with ToTensor.")
-    least = min(max(ranks, default=0), 3)
-
-    def shape(leaf: Any) -> Any:
-        if dtype and _is_float(leaf) and leaf.ndim >= least:
-            leaf = leaf.to(dtype)
-        if channels_last and isinstance(leaf, torch.Tensor) and leaf.ndim == 4:
-            leaf = leaf.contiguous(memory_format=torch.channels_last)
-        return leaf
-
-    return map_leaves(batch, shape)
-
-
-def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
 
 
 def can_pin() -> bool:

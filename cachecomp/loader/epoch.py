@@ -43,3 +43,22 @@ class Epoch:
         if type(batch) is Failure:
             raise batch.take()
         return self._deliver(batch, progress.handed) if self._deliver else batch
+
+
+class DeferredEpoch:
+    """An epoch that begins when its first batch is asked for."""
+
+    def __init__(self, sized: Sized, begin: Callable[[], Epoch]) -> None:
+        self._sized, self._begin = sized, begin
+        self._epoch: Epoch | None = None
+
+    def __iter__(self) -> "DeferredEpoch":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._sized)
+
+    def __next__(self) -> Any:
+        if self._epoch is None:
+            self._epoch = self._begin()
+        return next(self._epoch)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from cachecomp.kernels.cuda.runtime import Cuda
-from cachecomp.loader.delivery import map_leaves
 from cachecomp.loader.maker import Failure
+from cachecomp.loader.nested import map_leaves
 
 _MOST_LAG = 3  # Parcels by which the host may lead the consumer's stream. Their memory cannot be reused until then.
 

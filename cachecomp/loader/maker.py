@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
+from cachecomp.batch import buffers
 from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.reader import Columns
 from cachecomp.loader.order import Run
@@ -20,6 +21,7 @@ from cachecomp.steps import rng
 from cachecomp.steps.draws import Draws
 
 _RUN_BYTES = 8 << 20
+_RUN_BYTES_IF_PINNED = 1 << 20  # Batches that share a gather are pinned by a copy, so only small ones do.
 _RUN_ROWS = 65536
 _RUN_ROWS_IN_PYTHON = 256
 _AHEAD_IN_PYTHON = 16
@@ -53,6 +55,7 @@ class Maker:
     collate_fn: Callable[[Any], Any]
     batched: bool  # False for `batch_size=None`.
     allocate: Allocate
+    pin: bool
 
     def __post_init__(self) -> None:
         self.reader = self.selection.reader
@@ -78,7 +81,7 @@ class Maker:
     def run_rows(self) -> int:
         in_python = self.runs_user_code or not self.batched
         most = _RUN_ROWS_IN_PYTHON * (4 if self.is_light else 1) if in_python else _RUN_ROWS
-        return min(_RUN_BYTES // self.row_bytes, most)
+        return min((_RUN_BYTES_IF_PINNED if self.pin else _RUN_BYTES) // self.row_bytes, most)
 
     def most_ahead(self, batch_size: int) -> int:
         """Runs that are worth gathering ahead of time."""
@@ -88,8 +91,9 @@ class Maker:
         run = task.run
         try:
             places = np.arange(run.place, run.place + len(run.indices)) if self.reader.programs else run.indices
+            allocate = buffers.pinned if self.pin and len(run.sizes) == 1 else self.allocate
             with torch.inference_mode(False):  # The run's later batches may be taken for training.
-                return self.selection.gather(self.rows_of(run.indices), Draws(task.seed, places), self.allocate)
+                return self.selection.gather(self.rows_of(run.indices), Draws(task.seed, places), allocate)
         except Exception as error:
             return Failure(error)
 

@@ -11,6 +11,7 @@ import torch
 from cachecomp.batch.device import DeviceReader
 from cachecomp.loader.feed import Parcel, uploaded
 from cachecomp.loader.maker import LIGHT_ROW, Failure, Maker, Task
+from cachecomp.loader.nested import leaves
 from cachecomp.steps.draws import Draws
 
 _PLANNED_ROWS = 8192  # Where the host touches no pixel, it draws for this many samples at once.
@@ -80,7 +81,7 @@ class DeviceMaker(Maker):
         cuda = self.device.cuda
         with cuda.aside():
             columns = {name: next(column) for name, column in fields.items()}
-        batches = self.reader.batches(columns, sizes)
+        batches = self.reader.batches(columns, sizes, self.device.separate)
         if not self.device.complete:
             return uploaded(cuda, batches, ours=True)
-        return Parcel(batches, [each for each in columns.values() if isinstance(each, torch.Tensor)], cuda.mark())
+        return Parcel(batches, [each for each in leaves(batches) if isinstance(each, torch.Tensor)], cuda.mark())

@@ -59,9 +59,9 @@ class Placement:
         self._device: DeviceReader | None = None
         self._parcel_bytes = self._pinned_room = 0
 
-    def settle(self, loader: "DataLoader", cuda: Cuda, maker: Maker | None) -> Maker | None:
+    def settle(self, loader: "DataLoader", cuda: Cuda, maker: Maker | None, init_matters: bool) -> Maker | None:
         """The maker to use in the place of the host's."""
-        obstacle = _obstacle(maker)
+        obstacle = "worker_init_fn changes the dataset in the workers" if init_matters else _obstacle(maker)
         if (made_for := (cuda, loader.placement, obstacle, maker and maker.selection)) != self._made_for:
             if obstacle or maker is None:
                 self._device, self.placed = None, _staged(loader.placement, [obstacle])
@@ -76,7 +76,7 @@ class Placement:
             self._pinned_room = int(machine.memory_room() * _FOR_STAGING) // machine.local_ranks()
         if maker is None or self._device is None:
             return maker
-        parts = maker.selection, maker.rows_of, maker.collate_fn, maker.batched, maker.allocate
+        parts = maker.selection, maker.rows_of, maker.collate_fn, maker.batched, maker.allocate, maker.pin
         return DeviceMaker(*parts, self._device, self._parcel_bytes, self._pinned_room)
 
 

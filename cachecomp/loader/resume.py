@@ -14,6 +14,7 @@ from torch.utils import data
 from cachecomp.loader.samplers import samplers_of
 from cachecomp.steps import rng
 
+_VERSION = 1  # Of a checkpoint. The first release wrote the same, without a version.
 _TORCHS_OWN = ("torch.", "builtins", "numpy", "cachecomp.")
 
 
@@ -78,19 +79,22 @@ class Position:
         self.progress = Progress()
         self._loaded: dict[str, Any] | None = None
 
-    def save(self, loader: data.DataLoader[Any]) -> dict[str, Any]:
+    def save(self, loader: data.DataLoader[Any], unordered: bool) -> dict[str, Any]:
+        """`unordered`: the batches that were handed out need not be the epoch's first."""
         if self._loaded:
             return copy.deepcopy(self._loaded)
         progress = asdict(self.progress)
-        # After an epoch's last batch, a training loop expects to resume with an empty rest. Lightning instead moves on
-        # to the next epoch, which an empty one would cost it.
-        if _called_by_lightning():
-            with contextlib.suppress(TypeError):  # It may have no length.
-                progress["finished"] |= self.progress.handed == len(loader)
-        return {"sizes": _sizes(loader), "progress": progress, "now": _Randomness(loader).save()}
+        progress["finished"] |= _lightning_ended_the_epoch()
+        if unordered and not progress["finished"] and 0 < self.progress.handed != _length(loader):
+            raise ValueError("With in_order=False, a loader's state can be saved only between epochs.")
+        return {"version": _VERSION, "sizes": _sizes(loader), "progress": progress, "now": _Randomness(loader).save()}
 
     def load(self, loader: data.DataLoader[Any], state: dict[str, Any]) -> None:
-        if set(state) != {"sizes", "progress", "now"}:
+        if state.get("version", _VERSION) != _VERSION:
+            raise ValueError(
+                f"The state has version {state['version']!r}, and this cachecomp reads version {_VERSION}. Upgrade it."
+            )
+        if state.keys() - {"version"} != {"sizes", "progress", "now"}:
             raise ValueError(f"This is not what a cachecomp.DataLoader's state_dict() gave: it has {list(state)}.")
         if state["sizes"] != _sizes(loader):
             raise ValueError(f"The state was saved with {state['sizes']}, but this loader has {_sizes(loader)}.")
@@ -98,6 +102,10 @@ class Position:
         randomness.check(state["now"])
         randomness.restore_epochs(state["now"])
         self._loaded = copy.deepcopy(state)
+
+    @property
+    def resumes_between_epochs(self) -> bool:
+        return self._loaded is not None and bool(self._loaded["progress"]["finished"])
 
     @property
     def resumes_a_later_epoch(self) -> bool:
@@ -131,9 +139,23 @@ class Position:
         yield progress, note_first
 
 
-def _called_by_lightning() -> bool:
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(name.endswith("utilities.combined_loader") for name in modules)
+def _lightning_ended_the_epoch() -> bool:
+    """Whether Lightning is saving a checkpoint after its epoch's last batch, which `limit_train_batches` may decide.
+
+    A plain loop then resumes with the rest of that epoch, but Lightning with the next one. Both have made the same
+    calls to the loader by then, so only the caller tells them apart.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_qualname == "_FitLoop.on_save_checkpoint":
+            return bool(frame.f_locals["self"].epoch_loop.batch_progress.is_last_batch)
+    return False
+
+
+def _length(loader: data.DataLoader[Any]) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
 
 
 def _sizes(loader: data.DataLoader[Any]) -> dict[str, int | None]:

@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import ConcatDataset, Subset
 
 from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.fields import Column, partition, values
 from cachecomp.batch.indices import as_indices, in_range
+from cachecomp.batch.inputs import image_keys
 from cachecomp.batch.reader import Columns, Reader, numbered
 from cachecomp.cache import Cache
 from cachecomp.kernels.ops import Ints
+from cachecomp.loader.casting import Cast
 from cachecomp.steps.draws import Draws
 from cachecomp.steps.fingerprint import held_generators
-from cachecomp.store.structure import field_names
+from cachecomp.store.structure import Key, field_names
 
 Mapping = Callable[[Ints], Ints]
 _converted: weakref.WeakKeyDictionary[Any, tuple[list[int], Ints]] = weakref.WeakKeyDictionary()
@@ -45,6 +48,19 @@ def indices_of(holder: Any) -> Ints:
     if holder not in _converted or _converted[holder][0] != holder.indices:
         _converted[holder] = list(holder.indices), as_indices(holder.indices)
     return _converted[holder][1]
+
+
+def images_under(dataset: Any) -> tuple[Key | None, ...]:
+    """The keys of the input images, if the dataset is made of caches that agree on them."""
+    found = {image_keys(cache._manifest, cache._pipelines) for cache in caches_under(dataset)}
+    return found.pop() if len(found) == 1 else ()
+
+
+def subsets_digest(dataset: Any) -> str:
+    """A digest of the indices of all Subsets in the dataset, by which a change to them shows."""
+    if isinstance(dataset, Subset):
+        return xxhash.xxh3_64_hexdigest(indices_of(dataset).tobytes()) + subsets_digest(dataset.dataset)
+    return ",".join(map(subsets_digest, dataset.datasets)) if isinstance(dataset, ConcatDataset) else ""
 
 
 class _Chain:
@@ -81,8 +97,8 @@ def _kind(cache: Cache) -> Any:
 class Selection:
     """The caches under a dataset, in groups that are alike."""
 
-    def __init__(self, caches: Sequence[Cache], dtype: torch.dtype | None, channels_last: bool) -> None:
-        self._caches, self._options = list(caches), (dtype, channels_last)
+    def __init__(self, caches: Sequence[Cache], cast: Cast) -> None:
+        self._caches, self.cast = list(caches), cast
         self._generators: tuple[Any, list[Any]] | None = None
         self._pipelines = [cache._pipelines for cache in caches]
         unique = list({id(cache): cache for cache in caches}.values())
@@ -93,14 +109,12 @@ class Selection:
         ends = np.cumsum([len(cache) for cache in ordered]).tolist()
         self._starts = {id(cache): end - len(cache) for cache, end in zip(ordered, ends, strict=True)}
         self.ends = np.cumsum([sum(map(len, group)) for group in groups])
-        self.readers = [
-            Reader([cache._generation for cache in group], group[0]._pipelines, dtype, channels_last)
-            for group in groups
-        ]
+        fused = cast.fused_dtypes(), cast.fused_channels_last()
+        self.readers = [Reader([cache._generation for cache in group], group[0]._pipelines, *fused) for group in groups]
         self.reader = self.readers[0]  # Turns the columns of all into samples and batches.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Selection, (self._caches, *self._options)
+        return Selection, (self._caches, self.cast)
 
     @property
     def can_mix(self) -> bool:
@@ -110,19 +124,23 @@ class Selection:
         return not others or (alike and not any(each.per_sample for each in self.readers))
 
     def is_current(self, caches: Sequence[Cache]) -> bool:
-        """False once a cache was swapped or given another transform."""
+        """False once a cache was swapped, or its transform was replaced or edited."""
         pairs = zip(caches, self._caches, self._pipelines, strict=False)
         return len(caches) == len(self._caches) and all(a is b and a._pipelines is steps for a, b, steps in pairs)
+
+    @property
+    def own_steps(self) -> list[Any]:
+        """The live steps that are called as the user's own objects."""
+        return [step.call for pipeline, _ in self.reader.per_sample for step in pipeline.live if step.call is not None]
 
     def generators(self, collate_fn: Callable[[Any], Any]) -> list[Any]:
         """Those that the user's code holds. Left alone, each forked worker would repeat the others' numbers."""
         if self._generators is None or self._generators[0] is not collate_fn:
-            steps = [step.call for pipeline, _ in self.reader.per_sample for step in pipeline.live]
-            self._generators = collate_fn, held_generators([steps, collate_fn])
+            self._generators = collate_fn, held_generators([self.own_steps, collate_fn])
         return self._generators[1]
 
     def refreshed(self, caches: Sequence[Cache]) -> "Selection":
-        return self if self.is_current(caches) else Selection(caches, *self._options)
+        return self if self.is_current(caches) else Selection(caches, self.cast)
 
     def rows_of(self, dataset: Any) -> Mapping:
         return _Chain(dataset, self._starts)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cachecomp.kernels.cuda import runtime
-from cachecomp.loader.delivery import map_leaves
+from cachecomp.loader.nested import map_leaves
 from tests.gpu.standin import StandIn, Stream
 
 

@@ -179,7 +179,10 @@ class StandIn(Cuda):
 
     def copy(self, target, pinned):
         self._check(aside=True)
-        self.uploads.append((pinned.dtype, pinned.nbytes))
+        if self.holds(pinned):
+            pinned = self.borrowed(pinned)
+        else:
+            self.uploads.append((pinned.dtype, pinned.nbytes))
         self.side.add(functools.partial(self.borrowed(target).copy_, pinned))
 
     def upload(self, tensor):

@@ -70,8 +70,8 @@ def test_auto_pins_only_what_the_host_can_spare(standin, cache, size, monkeypatc
 
 
 def test_staging_prefetches_less_where_memory_is_short(standin, cache, monkeypatch):
-    aheads, prefetched = [], engine.prefetched
-    monkeypatch.setattr(engine, "prefetched", lambda *given: aheads.append(given[3]) or prefetched(*given))
+    aheads, prefetched = [], engine.Prefetcher
+    monkeypatch.setattr(engine, "Prefetcher", lambda *given: aheads.append(given[3]) or prefetched(*given))
     for room in (64 * GB, 1 << 20):
         monkeypatch.setattr(machine, "memory_room", lambda room=room: room)
         iter(loader(cache, "staged", num_workers=1, prefetch_factor=8))

@@ -13,6 +13,7 @@ from cachecomp.loader import delivery
 from cachecomp.loader import placement as placing
 from tests.support import EVAL, assert_same
 
+LARGE = T.Compose([T.Resize((96, 96)), T.ToTensor()])
 CROP = T.Compose([T.CenterCrop(16), T.ToTensor()])
 
 
@@ -34,7 +35,7 @@ def test_batches_stay_valid_while_the_consumers_stream_lags(gpu, photo_cache, mo
 
 def test_each_batch_is_ready_for_the_stream_that_takes_it(gpu, numbers):
     batches, streams, seen = iter(cachecomp.DataLoader(numbers[1], 27, device="cuda")), [], []
-    for _ in range(2):  # Both batches are views of one transfer.
+    for _ in range(2):  # Both batches come from one transfer.
         streams.append(gpu.new_stream(slow=True))
         with gpu.on(streams[-1]):
             seen.append(gpu.later(next(batches)[0]))
@@ -131,8 +132,29 @@ def test_pin_memory_gathers_straight_into_torchs_pinned_memory(photo_cache, monk
         buffers, "pinned", lambda shape, dtype: made.append(torch.empty(shape, dtype=dtype)) or made[-1]
     )
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)  # As for one that is pinned already.
-    batches = list(cachecomp.DataLoader(photo_cache.with_transform(EVAL), 8, pin_memory=True, num_workers=0))
+    batches = list(cachecomp.DataLoader(photo_cache.with_transform(LARGE), 8, pin_memory=True, num_workers=0))
     storages = [
         {each.untyped_storage().data_ptr() for each in tensors} for tensors in (itertools.chain(*batches), made)
     ]
     assert storages[0] == storages[1]
+
+
+@pytest.mark.parametrize("placement", ["resident", "staged"])
+def test_batches_of_one_launch_have_storages_of_their_own(gpu, photo_cache, placement):
+    cache = data.Subset(photo_cache.with_transform(CROP), range(6))
+    options = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
+    batches = list(cachecomp.DataLoader(cache, 2, device="cuda", placement=placement, **options))
+    tensors = list(itertools.chain(*batches))
+    assert [tensor.untyped_storage().nbytes() for tensor in tensors] == [tensor.nbytes for tensor in tensors]
+    assert all(images.is_contiguous(memory_format=torch.channels_last) for images, _ in batches)
+    assert_same(gpu.host(batches), list(cachecomp.DataLoader(cache, 2, **options)))
+
+
+def test_an_edit_reaches_the_kernel_and_a_target_keeps_its_precision(gpu, tmp_path):
+    pixels = torch.arange(2 * 48, dtype=torch.uint8).view(2, 3, 4, 4)
+    steps = [T.Compose([T.ConvertImageDtype(torch.float32), T.Normalize(0.0, 1.0)]) for _ in range(2)]
+    cache = cachecomp.build(data.TensorDataset(pixels, pixels + 1), tmp_path, transform=dict(enumerate(steps)))
+    loader = cachecomp.DataLoader(cache, 2, device="cuda", placement="resident", dtype=torch.half)
+    for std in (1.0, 3.0):
+        steps[0].transforms[1].std = std
+        assert_same(gpu.batches(loader), [[steps[0](pixels).half(), steps[1](pixels + 1)]])

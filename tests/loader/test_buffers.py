@@ -1,8 +1,12 @@
+import gc
+import sys
+
 import pytest
 import torch
 from torchvision import transforms as T
 
 import cachecomp
+from cachecomp.loader.nested import leaves
 from tests.support import assert_same
 
 LARGE = T.Compose([T.Resize((256, 256)), T.ToTensor()])
@@ -54,3 +58,54 @@ def test_changing_a_batch_does_not_spoil_the_graph_of_its_neighbour(numbers):
     second.mul_(2)
     loss.backward()
     assert torch.equal(weight.grad, first.sum(0))
+
+
+READS = {
+    "batches": lambda cache: cachecomp.DataLoader(cache, 4),
+    "channels last": lambda cache: cachecomp.DataLoader(cache, 4, memory_format=torch.channels_last),
+    "a step beside": lambda cache: cachecomp.DataLoader(cache.with_transform({1: float}), 4),
+    "samples": lambda cache: cachecomp.DataLoader(cache, None),
+    "lists of samples": lambda cache: cachecomp.DataLoader(cache, 4, collate_fn=list),
+    "index lists": lambda cache: cachecomp.DataLoader(cache, None, sampler=[[0, 1], [2, 3]]),
+    "getitems": lambda cache: cache.__getitems__([0, 1, 2]),
+    "slices": lambda cache: [cache[:3], cache[[4]], cache[5]],
+}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("side", [4, 80])
+def test_each_tensor_has_a_storage_of_its_own(photo_cache, read, side):
+    cache = photo_cache.with_transform(T.Compose([T.Resize((side, side)), T.ToTensor()]))
+    tensors = [leaf for leaf in leaves(list(READS[read](cache))) if torch.is_tensor(leaf)]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors) > 2
+    assert [tensor.untyped_storage().nbytes() for tensor in tensors] == [tensor.nbytes for tensor in tensors]
+    before = [tensor.clone() for tensor in tensors]
+    tensors[0].share_memory_().zero_()
+    assert_same(tensors[1:], before[1:])
+
+
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_a_small_batch_can_be_resized(numbers, batch_size):
+    first, *others = cachecomp.DataLoader(numbers[1], batch_size)
+    first[1].resize_(500, 2).zero_()
+    assert_same(others, list(torch.utils.data.DataLoader(numbers[0], batch_size))[1:])
+
+
+def test_dropping_batches_and_iterators_runs_no_python(photo_cache):
+    """Ctrl-C is raised in whichever line runs next, and is lost if that belongs to a finalizer."""
+    loader = cachecomp.DataLoader(photo_cache.with_transform(LARGE), 8, num_workers=2)
+    held = [iterator := iter(loader), next(iterator)]
+    del iterator
+    lines = []
+
+    def trace(frame, event, argument):
+        if event == "line":
+            lines.append(frame.f_code.co_qualname)
+        return trace
+
+    gc.collect()
+    before = sys.gettrace()
+    sys.settrace(trace)
+    held.clear()
+    sys.settrace(before)
+    assert lines == []

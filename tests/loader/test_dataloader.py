@@ -16,7 +16,7 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import cachecomp
-from tests.support import EVAL, TRAIN, assert_same, python
+from tests.support import EVAL, TRAIN, assert_same, python, wait_for
 
 
 def workers_alive():
@@ -184,6 +184,7 @@ def test_an_error_comes_at_its_batch_and_the_epoch_can_go_on(photo_cache):
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2, "collate_fn": list}], ids=["threads", "processes"])
 def test_break_and_errors_leave_nothing_running(photo_cache, options):
     gc.collect()
+    wait_for(lambda: not [each for each in threading.enumerate() if each.name.startswith("cachecomp")])
     before = workers_alive()
     gc.disable()
     try:
@@ -191,13 +192,14 @@ def test_break_and_errors_leave_nothing_running(photo_cache, options):
         for _ in loader:
             assert len(workers_alive()) > len(before)
             break
-        assert workers_alive() == before
+        wait_for(lambda: workers_alive() == before)
         failing = cachecomp.DataLoader(loader.dataset, 2, sampler=[99] + [0] * 500, **options)
         try:
             list(failing)
         except IndexError:
             failing = None
-        assert (failing, workers_alive()) == (None, before)
+        assert failing is None
+        wait_for(lambda: workers_alive() == before)
     finally:
         gc.enable()
 

@@ -53,6 +53,15 @@ forty = torch.utils.data.Subset(cache, range(40))
 loader = cachecomp.DataLoader(forty, 8, True, dtype=torch.bfloat16, memory_format=torch.channels_last)
 quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet).fit(Module(), loader)
+
+import accelerate
+
+shifted = lambda batch: [batch[0], batch[1] + 100]
+
+for name, config in {"sharded": {}, "split": {"split_batches": True}, "dispatched": {"dispatch_batches": True}}.items():
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=accelerate.DataLoaderConfiguration(**config))
+    loader = cachecomp.DataLoader(forty, 4, num_workers=0, dtype=torch.half, batch_transform=shifted)
+    seen[name] = list(accelerator.prepare(loader))
 maps = {tuple(line.split()[1::3]) for line in open("/proc/self/maps") if "/image/" in line and "generations" in line}
 torch.save((seen, sorted(maps)), out / f"{torch.distributed.get_rank()}.pt")
 """
@@ -93,10 +102,27 @@ def test_two_ranks_share_each_epoch_and_one_copy_of_the_data(ranks, kind):
     assert {access for access, _ in ranks[0][1]} == {"r--s"}  # mapped shared.
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("kind", ["sharded", "split", "dispatched"])
+def test_accelerate_keeps_our_options_on_two_ranks(ranks, kind):
+    batches = [batch for seen, _ in ranks for batch in seen[kind]]
+    assert {images.dtype for images, _ in batches} == {torch.half}
+    assert sorted(torch.cat([labels for _, labels in batches]).tolist()) == list(range(100, 140))
+
+
+ORDERS = {
+    "shuffle": lambda cache: {"shuffle": True},
+    "generator": lambda cache: {"shuffle": True, "generator": torch.Generator().manual_seed(torch.initial_seed())},
+    "distributed": lambda cache: {"sampler": data.DistributedSampler(cache, 1, 0)},
+}
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("stop", [3, 5, 7])
-def test_lightning_resumes_it_from_a_checkpoint(photo_cache, tmp_path, stop):
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("batches", [5, 3], ids=["whole epochs", "limited"])
+def test_lightning_resumes_it_from_a_checkpoint(photo_cache, tmp_path, order, batches):
     import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -110,19 +136,64 @@ def test_lightning_resumes_it_from_a_checkpoint(photo_cache, tmp_path, stop):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
 
-    def fit(seed, checkpoint=None, **saving):
+    def fit(seed, checkpoint=None, callbacks=None):
         torch.manual_seed(seed)
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / str(seed), "{step}", save_top_k=-1, **saving)
-        trainer = lightning.Trainer(
-            accelerator="cpu", max_epochs=3, logger=False, enable_progress_bar=False, callbacks=saver
-        )
-        trainer.fit(
-            module := Module(), cachecomp.DataLoader(photo_cache.with_transform(TRAIN), 8, True), ckpt_path=checkpoint
-        )
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        saving = {"callbacks": callbacks, "enable_checkpointing": bool(callbacks)}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, limit_train_batches=batches, **quiet, **saving)
+        loader = cachecomp.DataLoader(photo_cache.with_transform(TRAIN), 8, **ORDERS[order](photo_cache))
+        trainer.fit(module := Module(), loader, ckpt_path=checkpoint)
         return module.seen
 
-    expected = fit(0, every_n_train_steps=1)
-    assert_same(fit(1, tmp_path / f"0/step={stop}.ckpt"), expected[stop:])
+    each_step = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    each_epoch = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    expected = fit(0, callbacks=[each_step, each_epoch])
+    for step in (2, batches, batches + 1):
+        assert_same(fit(1, tmp_path / f"step={step}.ckpt"), expected[step:])
+    assert_same(fit(1, tmp_path / "epoch=0.ckpt"), expected[batches:])
+
+
+@pytest.mark.parametrize("known_before", [False, True])
+def test_lightning_recreates_a_loader_from_a_hook(numbers, monkeypatch, known_before):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def predict_dataloader(self):
+            if not known_before:  # A new class, as the first import makes it.
+                monkeypatch.delitem(sys.modules, "cachecomp.loader.dataloader", raising=False)
+                monkeypatch.delattr("cachecomp.loader.dataloader", raising=False)
+            return cachecomp.DataLoader(
+                numbers[1], batch_size=53, dtype={1: torch.double}, batch_transform=lambda b: b[1] + 1
+            )
+
+        def predict_step(self, batch):
+            return batch
+
+    assert issubclass(cachecomp.DataLoader, data.DataLoader)
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    assert_same(trainer.predict(Module()), [numbers[0].tensors[1].double() + 1])
+
+
+def test_accelerate_keeps_our_options(photo_cache):
+    from accelerate import Accelerator
+
+    options = {"dtype": torch.half, "memory_format": torch.channels_last, "batch_transform": lambda b: [b[0], b[1] + 1]}
+    loader = cachecomp.DataLoader(photo_cache.with_transform(EVAL), 8, **options)
+    accelerator, expected = Accelerator(cpu=True), list(loader)
+    prepared = accelerator.prepare(loader)
+    assert_same(batches := list(prepared), expected)
+    assert batches[0][0].is_contiguous(memory_format=torch.channels_last)
+    assert_same(list(accelerator.skip_first_batches(prepared, 2)), expected[2:])
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_collate_fn_that_was_read_from_the_loader_transforms_nothing_twice(numbers, cached):
+    loader = cachecomp.DataLoader(numbers[cached], 53, batch_transform=lambda batch: [batch[0] + 1])
+    inner = loader.collate_fn
+    assert inner == data.default_collate
+    for collate_fn in (inner, lambda samples: inner(samples)):
+        loader.collate_fn = collate_fn
+        assert_same(list(loader), [[torch.arange(1, 54)]])
 
 
 def test_accelerate_reads_whole_batches_through_the_cache(photo_cache, monkeypatch):

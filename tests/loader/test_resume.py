@@ -157,3 +157,9 @@ def test_other_draws_and_iterators_do_not_spoil_the_state(numbers, workers, seed
 
 def test_persistent_workers_over_a_dataset_that_is_no_cache(numbers):
     check_resume(lambda: cachecomp.DataLoader(numbers[0], 30, shuffle=True, num_workers=1, persistent_workers=True))
+
+
+def test_a_state_of_a_later_release_is_refused(numbers):
+    loader = cachecomp.DataLoader(numbers[1], 10)
+    with pytest.raises(ValueError, match="version 2"):
+        loader.load_state_dict(loader.state_dict() | {"version": 2})

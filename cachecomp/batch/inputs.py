@@ -1,0 +1,52 @@
+"""Which members of a cache's samples are the model's input images, as far as its schema and pipelines tell."""
+
+from collections.abc import Sequence
+
+from cachecomp.steps.cut import is_storable
+from cachecomp.steps.pipeline import Pipeline
+from cachecomp.store.leaf import is_planar_image
+from cachecomp.store.manifest import Field, Manifest
+from cachecomp.store.structure import Group, Key, member_node
+
+IMAGE_NAMES = ("image", "images", "img", "imgs", "pixel_values")
+
+
+def image_keys(manifest: Manifest, pipelines: Sequence[Pipeline]) -> tuple[Key | None, ...]:
+    """The keys of the input images; None stands for a whole sample. Empty where only a batch can tell.
+
+    An image beside the first may be a target, so it counts only where it is another view.
+    """
+    sample = manifest.sample
+    if not (isinstance(sample, Group) and sample.is_container):
+        return (None,) if _image_field(manifest, None) else ()
+    primary = [pipeline.members[0] for pipeline in pipelines if pipeline.primary and pipeline.members]
+    candidates = [key for key in sample.member_keys if key in IMAGE_NAMES] or primary
+    if not candidates or not (first := _image_field(manifest, candidates[0])):
+        return ()
+    keys = [candidates[0]]
+    for pipeline in pipelines:
+        if len(pipeline.members) != 1 or pipeline.members[0] in keys:
+            continue
+        if field := _image_field(manifest, pipeline.members[0]):
+            same_pixels = pipeline.primary and _checksums(field) == _checksums(first)
+            if same_pixels or _is_augmented(pipeline):
+                keys.append(pipeline.members[0])
+    return tuple(keys)
+
+
+def _image_field(manifest: Manifest, key: Key | None) -> Field | None:
+    node = member_node(manifest.sample, key)
+    if not isinstance(node, str):
+        return None
+    field = manifest.fields[node]
+    is_image = field.leaf.kind in ("pil", "pixels", "Image") or is_planar_image(field.leaf, field.shape)
+    return field if is_image else None
+
+
+def _checksums(field: Field) -> list[str]:
+    return [shard.checksum for shard in field.shards]
+
+
+def _is_augmented(pipeline: Pipeline) -> bool:
+    """Whether it has random steps of its own. A target has none, or it would not stay aligned with the input."""
+    return any(step.api != "user" and not is_storable(step) for step in pipeline.live)
