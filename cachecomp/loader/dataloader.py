@@ -13,7 +13,7 @@ from torch.utils import data
 
 from cachecomp.cache import Sample
 from cachecomp.kernels.cuda.runtime import Cuda
-from cachecomp.loader import collate, delivery
+from cachecomp.loader import collate, delivery, lightning
 from cachecomp.loader.casting import Cast, Dtypes
 from cachecomp.loader.checks import refuse_source_sizes
 from cachecomp.loader.engine import AutomaticWorkers, Engine
@@ -133,8 +133,11 @@ class DataLoader(data.DataLoader[Sample]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._check_options()
-        if self._position.resumes_between_epochs:
-            # As it resumes, Lightning calls `iter` before `set_epoch`, and may drop that iterator unused.
+        withheld = lightning.withheld_state(self)
+        if withheld is not None:
+            self._position.load_finished(self, withheld)
+        if withheld is not None or self._position.resumes_between_epochs:
+            # As it resumes, Lightning calls `set_epoch` only after `iter`.
             return DeferredEpoch(self, self._begin_epoch)
         return self._begin_epoch()
 

@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from cachecomp.loader import lightning
 from cachecomp.loader.samplers import samplers_of
 from cachecomp.steps import rng
 
@@ -84,7 +83,9 @@ class Position:
         if self._loaded:
             return copy.deepcopy(self._loaded)
         progress = asdict(self.progress)
-        progress["finished"] |= _lightning_ended_the_epoch()
+        # After an epoch's last batch, a training loop expects to resume with an empty rest. Lightning instead moves on
+        # to the next epoch, which an empty one would cost it.
+        progress["finished"] |= lightning.saves_after_an_epoch()
         if unordered and not progress["finished"] and 0 < self.progress.handed != _length(loader):
             raise ValueError("With in_order=False, a loader's state can be saved only between epochs.")
         return {"version": _VERSION, "sizes": _sizes(loader), "progress": progress, "now": _Randomness(loader).save()}
@@ -102,6 +103,13 @@ class Position:
         randomness.check(state["now"])
         randomness.restore_epochs(state["now"])
         self._loaded = copy.deepcopy(state)
+
+    def load_finished(self, loader: data.DataLoader[Any], state: dict[str, Any]) -> None:
+        """Loads a state from between two epochs, if it fits. The batch size or the ranks may rightly change there."""
+        with contextlib.suppress(ValueError):
+            self.load(loader, state)
+        if self._loaded:
+            self._loaded["progress"]["finished"] = True
 
     @property
     def resumes_between_epochs(self) -> bool:
@@ -137,18 +145,6 @@ class Position:
         epoch = last.epoch + 1 if loader.persistent_workers else 0
         self.progress = progress = Progress(last.seed, epoch, randomness.save(), finished=False)
         yield progress, note_first
-
-
-def _lightning_ended_the_epoch() -> bool:
-    """Whether Lightning is saving a checkpoint after its epoch's last batch, which `limit_train_batches` may decide.
-
-    A plain loop then resumes with the rest of that epoch, but Lightning with the next one. Both have made the same
-    calls to the loader by then, so only the caller tells them apart.
-    """
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_qualname == "_FitLoop.on_save_checkpoint":
-            return bool(frame.f_locals["self"].epoch_loop.batch_progress.is_last_batch)
-    return False
 
 
 def _length(loader: data.DataLoader[Any]) -> int | None:
