@@ -81,6 +81,13 @@ WRITERS = "memmap", "ffcv", "litdata"
 KEPT = Target("0.9x the baseline", lambda r: rate(r[OURS]) / rate(r[BASELINE]), 0.9, rivals=(BASELINE,))
 FIRST = Target("first epoch 0.5x the later ones", lambda r: median(r[OURS]["seconds"]) / r[OURS]["first_epoch"], 0.5)
 OF_MEMORY = compared("share of the memory's limit", "memory")
+OF_DISK = compared("share of the disk's limit", "disk")
+OF_PLAIN_MEMMAP = Target(
+    "1.1x a plain `memmap[indices]`",
+    lambda r: rate(r[OURS]) / next(speed for setting, speed in r["memmap"]["tried"] if setting["threads"] == 1),
+    1.1,
+    rivals=("memmap",),
+)
 OF_TURBOLOADER = compared("against TurboLoader", "turboloader")
 FRUGAL = Target("reads at most 1.1x the bytes", lambda r: r[OURS]["read_ratio"], 1.1, at_most=True)
 MIXED = Target(
@@ -135,7 +142,7 @@ WORKLOADS = {
         ("torch",), (faster(100, "torch"),), fly_rows=25_600),
     "cold": Workload(
         "`raw` with the page cache dropped before each epoch", "cold", "photos", 6144,
-        ("memmap", "disk"), (faster(1.1, "memmap"), compared("share of the disk's limit", "disk"), FRUGAL),
+        ("memmap", "disk"), (OF_PLAIN_MEMMAP, compared("against the memmap's best setting", "memmap"), OF_DISK, FRUGAL),
         CROP_224, BYTES),
     "cold-limit": Workload(
         "224x224 uint8 rows, three times the memory limit", "cold", "pixels_224", 21_504,
