@@ -52,6 +52,7 @@ class Cache(Dataset[Sample]):
         self._fields, self._extras = generation.fields, generation.extras  # A damaged cache is refused here.
         self._buffers = Buffers(spare=2)
         self._fitted_snapshot: Snapshot | None = None
+        self._latest_reader: Reader | None = None
         if pipelines is None:
             pipelines = list(map(Pipeline.of, self._manifest.pipelines))
         self._track([self._tracked_pipeline(each) for each in pipelines])
@@ -125,7 +126,7 @@ class Cache(Dataset[Sample]):
         check_order(pipelines)
         self._tracked, self._editable = tracked, [each for each in tracked if each.can_change]
         self._latest_pipelines = pipelines
-        self._latest_reader: Reader | None = None
+        self._latest_reader = None
         self._edited = False
 
     def _tracked_pipeline(self, pipeline: Pipeline) -> TrackedPipeline:

@@ -1,17 +1,19 @@
 """Output memory that is used again once nothing refers to it: fresh pages cost more than filling them."""
 
 import collections
+import itertools
 import math
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils import dlpack
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 Split = Callable[[torch.Tensor, list[int]], list[torch.Tensor]]
+_split_copy: Any = torch.split_with_sizes_copy  # torch's stub says that it returns None.
 _PAGE = 4096
 _SMALL = 64 << 10  # Below this, malloc recycles by itself, and a copy costs about as much as a view.
 
@@ -67,27 +69,35 @@ def split(column: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
     """Splits rows into batches with a storage each, so that resizing, sharing or saving one touches no other."""
     if len(sizes) == 1 and fills_its_storage(column):
         return [column]
-    with torch.inference_mode(False):  # Later batches may be taken for training.
-        if column.nbytes >= _SMALL * len(sizes):
-            return list(map(_in_own_storage, column.unsafe_split_with_sizes(sizes)))
-        if column.is_contiguous():
-            return list(torch.split_with_sizes_copy(column, sizes))
-        return [part.clone() for part in column.unsafe_split_with_sizes(sizes)]
+    if torch.is_inference_mode_enabled():  # Later batches may be taken for training.
+        with torch.inference_mode(False):
+            return split(column, sizes)
+    if column.nbytes >= _SMALL * len(sizes):
+        return _in_own_storages(column, sizes)
+    if column.is_contiguous():
+        return list(_split_copy(column, sizes))
+    return [part.clone() for part in column.unsafe_split_with_sizes(sizes)]
 
 
 def unbind(column: torch.Tensor) -> list[torch.Tensor]:
     """Splits rows into samples with a storage each."""
-    if len(column) == 1 and fills_its_storage(column):
-        return [column[0]]
-    if column.nbytes >= _SMALL * len(column):
-        return list(map(_in_own_storage, column.unbind()))
-    return list(torch.unbind_copy(column))
+    if len(column) == 1:
+        return [split(column, [1])[0][0]]
+    if column.dtype == torch.bfloat16:  # numpy has none.
+        return [row.view(torch.bfloat16) for row in unbind(column.view(torch.uint16))]
+    rows = column.numpy()
+    if rows.ndim > 1:
+        return list(map(torch.from_numpy, rows))
+    return [torch.from_numpy(rows[place, ...]) for place in range(len(rows))]
 
 
 def fills_its_storage(tensor: torch.Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _in_own_storage(view: torch.Tensor) -> torch.Tensor:
-    """The same memory, uncopied, under a storage that spans nothing else."""
-    return dlpack.from_dlpack(dlpack.to_dlpack(view))
+def _in_own_storages(column: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
+    """The same memory, uncopied: `from_numpy` gives each part a storage that spans nothing else."""
+    if column.dtype == torch.bfloat16:
+        return [part.view(torch.bfloat16) for part in _in_own_storages(column.view(torch.uint16), sizes)]
+    rows, ends = column.numpy(), itertools.accumulate(sizes)
+    return [torch.from_numpy(rows[end - size : end]) for size, end in zip(sizes, ends, strict=True)]

@@ -45,6 +45,8 @@ class DataLoader(data.DataLoader[Sample]):
     - `batch_transform`: a callable on each finished batch, such as MixUp.
     """
 
+    _collate: Callable[[Any], Any]  # The `collate_fn` as this loader calls it.
+
     def __init__(
         self,
         dataset: data.Dataset[Sample],

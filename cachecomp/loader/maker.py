@@ -91,7 +91,8 @@ class Maker:
         run = task.run
         try:
             places = np.arange(run.place, run.place + len(run.indices)) if self.reader.programs else run.indices
-            allocate = buffers.pinned if self.pin and len(run.sizes) == 1 else self.allocate
+            is_the_batch = len(run.sizes) == 1 and self.batched and not self.runs_user_code
+            allocate = buffers.pinned if self.pin and is_the_batch else self.allocate
             with torch.inference_mode(False):  # The run's later batches may be taken for training.
                 return self.selection.gather(self.rows_of(run.indices), Draws(task.seed, places), allocate)
         except Exception as error:

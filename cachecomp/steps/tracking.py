@@ -23,6 +23,8 @@ _BUILD_AGAIN = "Its results are stored, so undo the edit or build the cache agai
 class TrackedPipeline:
     """A pipeline that follows edits to its transforms, and raises for those that would change the stored rows."""
 
+    _stored: list[tuple[Any, Snapshot]]
+
     def __init__(self, pipeline: Pipeline, on_pil: bool, previous: "TrackedPipeline | None" = None) -> None:
         """`on_pil`: the stored values are PIL images. What `previous` saw of the stored steps still counts."""
         self.origin, self._on_pil = pipeline.origin, on_pil
