@@ -1,6 +1,7 @@
 """What many tests share: small image folders, and comparing samples and batches exactly."""
 
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from torchvision import transforms as T
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 EVAL = T.Compose([T.Resize(20), T.CenterCrop(16), T.ToTensor(), T.Normalize(MEAN, STD)])
 TRAIN = T.Compose([T.RandomResizedCrop(16), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)])
+ZSTD = {"format": "zarr", "compression": "zstd"}
 
 
 def save_image(path, seed, size=None):
@@ -109,6 +111,13 @@ def flip_a_bit(path):
     data[len(data) // 3] ^= 1
     path.write_bytes(data)
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+def forked(work):
+    """Quicker than a new interpreter, and as real."""
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    return process
 
 
 def cli(*args):

@@ -20,7 +20,7 @@ class Frame(NamedTuple):
     field: Field
     format: Format
     rows: int
-    index: Shard | None  # The shard that has the shapes of these rows.
+    index_shard: Shard | None  # The shard that has the shapes of these rows.
 
     @property
     def file_sizes(self) -> tuple[int, int]:
@@ -28,7 +28,7 @@ class Frame(NamedTuple):
         if self.format == "npy":
             return HEADER["npy"] + self.shard.size, HEADER["npy"] + self.shard.size
         padded = max(self.shard.size // self.rows * self.field.shard_rows, self.shard.size, self.field.itemsize)
-        return max(self.shard.size, self.field.itemsize) if self.index else padded, padded
+        return max(self.shard.size, self.field.itemsize) if self.index_shard else padded, padded
 
     def holds(self, folder: Path) -> bool:
         """Whether the shard's file in a generation's folder has the frame that we write. No rows are read."""
@@ -48,13 +48,13 @@ class Frame(NamedTuple):
 
     def _headers(self, folder: Path) -> Iterator[bytes]:
         dtype = np.dtype(self.field.leaf.stored)
-        if self.index is None:
+        if self.index_shard is None:
             yield npy_header(dtype, (self.rows, *(each or 0 for each in self.field.shape)))
             return
         yield npy_header(dtype, (self.shard.size // dtype.itemsize,))
         # A shard whose rows happen to be equal has their shape.
         try:
-            with open(os.open(folder / self.index.path, READ_FLAGS), "rb") as file:
+            with open(os.open(folder / self.index_shard.path, READ_FLAGS), "rb") as file:
                 first = np.fromfile(file, "<i8", 1 + len(self.field.shape), offset=HEADER["npy"])
             yield npy_header(dtype, (self.rows, *first[1:].tolist()))
         except (OSError, ValueError):

@@ -165,7 +165,7 @@ class Remote:
     def failing(self, test: Callable[[Frame], bool], frames: Sequence[Frame], label: str) -> list[Frame]:
         """The shards that fail a test. Unequal rows come last, since their frames are checked against their index."""
         failed = []
-        for group in ([each for each in frames if not each.index], [each for each in frames if each.index]):
+        for group in ([each for each in frames if not each.index_shard], [each for each in frames if each.index_shard]):
             failed += [each for each, passed in zip(group, self.each(test, group, label), strict=True) if not passed]
         return failed
 

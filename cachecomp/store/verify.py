@@ -37,7 +37,7 @@ def verify(where: Location) -> tuple[Manifest, list[str]]:
 def damaged_at(remote: Remote, manifest: Manifest, paths: Collection[str]) -> tuple[list[str], dict[str, int]]:
     """Fetch these shards, one by one. Returns the damaged ones, and the uncompressed sizes of the others."""
     frames = frames_of(manifest)
-    indices = {frame.index.path for frame in frames if frame.index and frame.shard.path in paths}
+    indices = {frame.index_shard.path for frame in frames if frame.index_shard and frame.shard.path in paths}
     sizes = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve()

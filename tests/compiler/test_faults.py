@@ -17,16 +17,20 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import cachecomp
-from tests.support import EVAL, assert_same, assert_serves, cli, make_folder, manifest_of, python, shards_of, wait_for
+from tests.support import (
+    EVAL,
+    assert_same,
+    assert_serves,
+    cli,
+    forked,
+    make_folder,
+    manifest_of,
+    python,
+    shards_of,
+    wait_for,
+)
 
 OTHER = T.Compose([T.Resize((12, 12)), T.ToTensor()])
-
-
-def forked(work):
-    """Quicker than a new interpreter, and as real."""
-    process = multiprocessing.get_context("fork").Process(target=work)
-    process.start()
-    return process
 
 
 def pieces(output):

@@ -3,13 +3,7 @@
 import multiprocessing
 import os
 import pickle
-import shutil
-import subprocess
-import sys
-import urllib.request
-import uuid
 
-import fsspec
 import numpy as np
 import pytest
 import zarr
@@ -17,66 +11,18 @@ from torchvision.datasets import ImageFolder
 
 import cachecomp
 from cachecomp.store import remote
-from tests.support import EVAL, assert_serves, cli, folder_of, free_port, make_folder, save_image, shards_of, wait_for
+from tests.support import (
+    EVAL,
+    ZSTD,
+    assert_serves,
+    cli,
+    folder_of,
+    make_folder,
+    save_image,
+    shards_of,
+)
 
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    """SeaweedFS where it is installed, else moto."""
-    port, folder = free_port(), tmp_path_factory.mktemp("s3")
-    if weed := shutil.which("weed"):
-        ports = [
-            f"-{name}={free_port()}"
-            for part in ("master", "volume", "filer")
-            for name in (f"{part}.port", f"{part}.port.grpc")
-        ]
-        command = [weed, "server", "-s3", f"-s3.port={port}", f"-s3.port.grpc={free_port()}", *ports, f"-dir={folder}"]
-        command += [
-            "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
-            "-master.volumeSizeLimitMB=64",
-            "-volume.max=100",
-            "-master.telemetry=false",
-            "-s3.port.iceberg=0",
-        ]
-    else:
-        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-            patch.setenv(name, "dummy")
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_ENDPOINT_URL", endpoint := f"http://127.0.0.1:{port}")
-        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
-        server = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-
-        def answers():
-            assert server.poll() is None
-            try:
-                return urllib.request.urlopen(endpoint, timeout=1)
-            except OSError as error:
-                return hasattr(error, "code")
-
-        try:
-            wait_for(answers)
-            (files := fsspec.filesystem("s3")).mkdir("caches")
-            yield files
-        finally:
-            server.kill()
-            server.wait()
-
-
-@pytest.fixture
-def node(tmp_path, monkeypatch):
-    """Call it to go on as another machine, with a local folder of its own."""
-
-    def become(name):
-        monkeypatch.setenv("CACHECOMP_HOME", str(tmp_path / name))
-        return tmp_path / name
-
-    import cachecomp.kernels.cpu.resample  # noqa: F401 (so that kernels stay where they were compiled to)
-
-    become("builder")
-    return become
+EVERY_PLACE = pytest.mark.parametrize("place", ["s3", "s3 zstd", "folder zstd"], indirect=True)
 
 
 @pytest.fixture
@@ -89,18 +35,7 @@ def fetched(monkeypatch):
     return paths
 
 
-ZSTD = {"format": "zarr", "compression": "zstd"}
-
-
-@pytest.fixture(params=["s3", "s3 zstd", "folder zstd"])
-def place(request, tmp_path, node):
-    """Where to build, how, and its file system."""
-    options = ZSTD if "zstd" in request.param else {}
-    if "s3" in request.param:
-        return f"s3://caches/{uuid.uuid4().hex}/train", options, request.getfixturevalue("s3")
-    return str(tmp_path / "compressed"), options, fsspec.filesystem("file")
-
-
+@EVERY_PLACE
 def test_a_node_fetches_once_and_notices_changes(place, node, fetched, tmp_path):
     (url, options, files), root = place, make_folder(tmp_path / "images", 60)
     assert_serves(cachecomp.build(ImageFolder(root, EVAL), url, **options), ImageFolder(root, EVAL))
@@ -121,6 +56,7 @@ def test_a_node_fetches_once_and_notices_changes(place, node, fetched, tmp_path)
     assert len(files.glob(f"{url}/generations/*/manifest.json")) <= 2
 
 
+@EVERY_PLACE
 def test_another_node_builds_on_what_is_there(place, node, photos, capsys):
     url, options, _ = place
     cachecomp.build(ImageFolder(photos), url, **options)
@@ -130,6 +66,7 @@ def test_another_node_builds_on_what_is_there(place, node, photos, capsys):
 
 
 @pytest.mark.parametrize("repairer", ["builder", "second"])
+@EVERY_PLACE
 def test_damage_is_named_and_repaired(place, node, photos, repairer):
     (url, options, files), dataset = place, ImageFolder(photos, EVAL)
     cachecomp.build(dataset, url, **options)
