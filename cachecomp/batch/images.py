@@ -42,7 +42,8 @@ class ImageProgram:
         while True:  # With fewer steps none may be random any more, and then the rest are held to be exact.
             self.lowering = Lowering(steps, leaf, channels, size, dtype, most)
             self.taken = len(self.lowering.forms)
-            self.channels_last = channels_last and self.taken == len(steps) and channels <= MOST_CHANNELS
+            self.keeps_info = self.leaf.kind == "pil" and all(map(_keeps_info, steps[: self.taken]))
+        self.channels_last = channels_last and self.taken == len(steps) and channels <= MOST_CHANNELS
             most = first_disagreement(self.lowering, self.channels_last)
             if most is None:
                 break
@@ -118,6 +119,16 @@ class ImageProgram:
                     IN_PLACE[type(stage)](images, stage)
                     images.shapes = shapes
             gather(images, _part(work.view, part), _part(out, part), conversion, channels_last)
+
+
+def _keeps_info(step: Step) -> bool:
+    """Whether torchvision hands a PIL image's `info` on through the step, rather than making a new image."""
+    if step.name == "ColorJitter":
+        return not any(step.args[name] for name in ("brightness", "contrast", "hue"))
+    if step.name == "Grayscale":
+        return bool(step.args["num_output_channels"] == 1)
+    pads_in_numpy = step.args.get("padding") and step.args.get("padding_mode") != "constant"
+    return not pads_in_numpy and step.name not in ("GaussianBlur", "ToTensor", "PILToTensor", "ToImage")
 
 
 def _largest(rows: Rows, work: Lowered) -> int:

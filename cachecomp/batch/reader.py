@@ -92,6 +92,8 @@ class Reader:
     def column(self, name: str, indices: Ints, draws: Draws, allocate: Allocate) -> Column:
         if program := self.programs.get(name):
             images = program.run(self.fields[name].locate(indices), draws_for(name, draws), allocate)
+            if program.keeps_info and self.fields[name].has_info:
+                return self.fields[name].with_info(as_values(list(images), program.leaf), indices)
             return as_values(images, program.leaf) if isinstance(images, list) else images
         return self.fields[name].gather(indices, allocate)
 
