@@ -42,12 +42,12 @@ class ImageProgram:
         while True:  # With fewer steps none may be random any more, and then the rest are held to be exact.
             self.lowering = Lowering(steps, leaf, channels, size, dtype, most)
             self.taken = len(self.lowering.forms)
-            self.keeps_info = self.leaf.kind == "pil" and all(map(_keeps_info, steps[: self.taken]))
-        self.channels_last = channels_last and self.taken == len(steps) and channels <= MOST_CHANNELS
+            self.channels_last = channels_last and self.taken == len(steps) and channels <= MOST_CHANNELS
             most = first_disagreement(self.lowering, self.channels_last)
             if most is None:
                 break
         self.leaf, self.size, self.random = self.lowering.leaf, self.lowering.size, self.lowering.random
+        self.keeps_info = self.leaf.kind == "pil" and all(map(_keeps_info, steps[: self.taken]))
 
     def run(self, rows: Rows, draws: Draws, allocate: Allocate) -> Images:
         """An (n, channels, height, width) tensor; or, if `size` is None, a list of images."""
