@@ -90,7 +90,7 @@ OF_PLAIN_MEMMAP = Target(
 )
 OF_TURBOLOADER = compared("against TurboLoader", "turboloader")
 FRUGAL = Target("reads at most 1.1x the bytes", lambda r: r[OURS]["read_ratio"], 1.1, at_most=True)
-MIXED = Target(
+CHANNELS_LAST = Target(
     "block shuffling keeps 0.9x a full shuffle's classes in a batch",
     lambda r: r["blocks"]["classes_per_batch"] / r[OURS]["classes_per_batch"],
     0.9,
@@ -149,7 +149,7 @@ WORKLOADS = {
         ("memmap",), (faster(2.5, "memmap"), FRUGAL), live=BYTES, memory_limit=1024 << 20),
     "cold-small": Workload(
         "32x32 uint8 rows sorted by class, three times the memory limit", "cold", "pixels_32", 655_360,
-        ("blocks", "memmap"), (MIXED,), live=BYTES, memory_limit=640 << 20),
+        ("blocks", "memmap"), (CHANNELS_LAST,), live=BYTES, memory_limit=640 << 20),
     "build": Workload(
         "building Resize 256, CenterCrop 224 from JPEGs", "build", "photos", 4096,
         WRITERS, (faster(2, *WRITERS),), CROP_224, BYTES),

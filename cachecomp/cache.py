@@ -13,14 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from cachecomp.batch.buffers import Buffers
+from cachecomp.batch.buffers import BufferPool
 from cachecomp.batch.indices import as_indices, in_range, out_of_range
-from cachecomp.batch.reader import Columns, Reader
+from cachecomp.batch.reader import BatchReader, Columns
 from cachecomp.errors import CacheError, suggest
 from cachecomp.kernels.ops import Ints
-from cachecomp.steps.draws import Draws
+from cachecomp.steps.counter_rng import CounterRng
 from cachecomp.steps.pipeline import Origin, Pipeline
-from cachecomp.steps.snapshot import Snapshot
+from cachecomp.steps.snapshot import AttributeSnapshot
 from cachecomp.steps.tracking import TrackedPipeline, check_order
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location, location
@@ -50,9 +50,9 @@ class Cache(Dataset[Sample]):
     def __init__(self, generation: Generation, pipelines: Sequence[Pipeline] | None = None) -> None:
         self._generation, self._manifest = generation, generation.manifest
         self._fields, self._extras = generation.fields, generation.extras  # A damaged cache is refused here.
-        self._buffers = Buffers(spare=2)
-        self._fitted_snapshot: Snapshot | None = None
-        self._latest_reader: Reader | None = None
+        self._buffers = BufferPool(max_free=2)
+        self._fitted_snapshot: AttributeSnapshot | None = None
+        self._latest_reader: BatchReader | None = None
         if pipelines is None:
             pipelines = list(map(Pipeline.of, self._manifest.pipelines))
         self._track([self._tracked_pipeline(each) for each in pipelines])
@@ -92,18 +92,18 @@ class Cache(Dataset[Sample]):
             given = np.flatnonzero(np.asarray(given))
         return in_range(as_indices(given), len(self))
 
-    def _gather(self, reader: Reader, indices: Ints) -> Columns:
+    def _gather(self, reader: BatchReader, indices: Ints) -> Columns:
         # Outside our loader, randomness comes from torch's global generator, as it did for the original dataset.
         seed = int(torch.randint(2**63 - 1, (), device="cpu")) if reader.random else 0
-        return reader.gather(indices, Draws(seed, np.arange(len(indices))), self._buffers.allocate)
+        return reader.gather(indices, CounterRng(seed, np.arange(len(indices))), self._buffers.allocate)
 
     @property
-    def _reader(self) -> Reader:
+    def _reader(self) -> BatchReader:
         """A reader for the transforms as they are now."""
         if self._editable or self._fitted_snapshot:
             self._update()
         if self._latest_reader is None:
-            self._latest_reader = Reader([self._generation], self._latest_pipelines)
+            self._latest_reader = BatchReader([self._generation], self._latest_pipelines)
         return self._latest_reader
 
     @property
@@ -236,7 +236,7 @@ class Cache(Dataset[Sample]):
         """For each field of a table, its statistics and vocabularies."""
         # Plain data, because it is saved in checkpoints that `torch.load` must accept. An edit shows on the next read.
         fitted = copy.deepcopy(self._manifest.fitted)
-        self._fitted_snapshot = Snapshot([fitted], enters=lambda value: False, quick_containers=16)
+        self._fitted_snapshot = AttributeSnapshot([fitted], enters=lambda value: False, quick_containers=16)
         return fitted
 
     def __copy__(self) -> "Cache[Sample]":

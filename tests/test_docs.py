@@ -10,7 +10,7 @@ import torch
 
 import cachecomp
 from cachecomp.compiler.recipe import Recipe
-from cachecomp.steps.forms import Form, base
+from cachecomp.steps.batched import BatchedTransform, base
 from tests.support import cli, make_folder
 
 ROOT = Path(__file__).parents[1]
@@ -46,11 +46,16 @@ def inside(project, monkeypatch):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python(inside, code, monkeypatch):
-    monkeypatch.setattr(base, "_FORMS", dict(base._FORMS))  # One example registers a step.
+    monkeypatch.setattr(base, "_BATCHED", dict(base._BATCHED))  # One example registers a step.
     if "cuda" in code and not torch.cuda.is_available():
         code = code.replace('"cuda"', '"cpu"')
     train = cachecomp.open("cache/imagenet/train")
-    names = {"cachecomp": cachecomp, "train": train, "dataset": [(torch.ones(2), 1)] * 99, "Form": Form}
+    names = {
+        "cachecomp": cachecomp,
+        "train": train,
+        "dataset": [(torch.ones(2), 1)] * 99,
+        "BatchedTransform": BatchedTransform,
+    }
     exec(re.sub(r"seconds=\d+", "seconds=0.1", code), names)
 
 

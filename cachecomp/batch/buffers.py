@@ -26,27 +26,27 @@ class _Loan(weakref.ref[NDArray[np.uint8]]):
     memory: NDArray[np.uint8]
 
 
-class Buffers:
+class BufferPool:
     """A pool of memory for batches.
 
-    Buffers come back from any thread, at any moment, and in forked children too, so it takes no lock. They come back
+    BufferPool come back from any thread, at any moment, and in forked children too, so it takes no lock. They come back
     through built-in methods alone: a Ctrl-C that met Python code in a finalizer would be printed and lost.
     """
 
-    def __init__(self, spare: int) -> None:
-        self.spare = spare
+    def __init__(self, max_free: int) -> None:
+        self.max_free = max_free
         self._free: dict[int, collections.deque[_Loan]] = {}
         self._lent: dict[_Loan, _Loan] = {}
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
-        return Buffers, (self.spare,)
+        return BufferPool, (self.max_free,)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALL:
             return torch.empty(shape, dtype=dtype, device="cpu")
         capacity = 1 << (size - 1).bit_length()  # Few classes of size; pages that are never touched cost nothing.
-        free = self._free.setdefault(capacity, collections.deque(maxlen=self.spare))
+        free = self._free.setdefault(capacity, collections.deque(maxlen=self.max_free))
         try:
             memory = free.pop().memory
         except IndexError:

@@ -26,7 +26,7 @@ def partition(indices: Ints, ends: Ints) -> Iterator[tuple[int, Ints, Ints]]:
         yield owner, places, indices[places] - (ends[owner - 1] if owner else 0)
 
 
-class Field:
+class FieldReader:
     def __init__(self, parts: Sequence[MappedField]) -> None:
         self.parts = parts
         self.leaf, self.shape, self.itemsize = parts[0].leaf, parts[0].shape, parts[0].dtype.itemsize

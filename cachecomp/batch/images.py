@@ -10,13 +10,13 @@ import torch
 from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.selfcheck import first_disagreement
 from cachecomp.kernels.cpu.erase import erase
-from cachecomp.kernels.cpu.spare import spare
+from cachecomp.kernels.cpu.scratch import thread_scratch
 from cachecomp.kernels.cpu.stages import IN_PLACE
 from cachecomp.kernels.cpu.view import gather
-from cachecomp.kernels.ops import Conversion, Rows, View
-from cachecomp.steps.draws import Draws
+from cachecomp.kernels.ops import Conversion, CropResize, Rows
+from cachecomp.steps.counter_rng import CounterRng
 from cachecomp.steps.lowering import MOST_CHANNELS, Lowered, Lowering
-from cachecomp.steps.sketch import Shape, columns
+from cachecomp.steps.stage_builder import Shape, columns
 from cachecomp.steps.step import Step
 from cachecomp.store.leaf import Leaf
 
@@ -41,7 +41,7 @@ class ImageProgram:
         most = None
         while True:  # With fewer steps none may be random any more, and then the rest are held to be exact.
             self.lowering = Lowering(steps, leaf, channels, size, dtype, most)
-            self.taken = len(self.lowering.forms)
+            self.taken = len(self.lowering.batched)
             self.channels_last = channels_last and self.taken == len(steps) and channels <= MOST_CHANNELS
             most = first_disagreement(self.lowering, self.channels_last)
             if most is None:
@@ -49,7 +49,7 @@ class ImageProgram:
         self.leaf, self.size, self.random = self.lowering.leaf, self.lowering.size, self.lowering.random
         self.keeps_info = self.leaf.kind == "pil" and all(map(_keeps_info, steps[: self.taken]))
 
-    def run(self, rows: Rows, draws: Draws, allocate: Allocate) -> Images:
+    def run(self, rows: Rows, draws: CounterRng, allocate: Allocate) -> Images:
         """An (n, channels, height, width) tensor; or, if `size` is None, a list of images."""
         work = self.lowering.lower(rows.shapes, draws)
         result, out = self._allocate(len(rows.addresses), work.shape, allocate)
@@ -75,7 +75,7 @@ class ImageProgram:
     def has_stages(self) -> bool:
         """Whether the steps take more than one pass. That depends on no sample."""
         try:
-            return bool(self.lowering.lower(np.empty((0, 3), np.int64), Draws(0, np.empty(0, np.int64))).stages)
+            return bool(self.lowering.lower(np.empty((0, 3), np.int64), CounterRng(0, np.empty(0, np.int64))).stages)
         except Exception:  # The steps refuse every sample, and will say so when they get one.
             return True
 
@@ -98,20 +98,20 @@ class ImageProgram:
     def _run_stages(
         self, rows: Rows, work: Lowered, out: Rows, conversion: Conversion | None, channels_last: bool
     ) -> None:
-        """Each sample of a chunk has a slot in two buffers. A View goes from one to the other; the rest stay put."""
+        """Each sample of a chunk has a slot in two buffers. Only a CropResize goes from one to the other."""
         count = len(rows.addresses)
         stages: list[tuple[Any, Any]] = [(stage, columns(count, np.int64, *shape)) for stage, shape in work.stages]
-        if not isinstance(stages[0][0], View):
+        if not isinstance(stages[0][0], CropResize):
             stages.insert(0, (None, rows.shapes))
         slot = -(-_largest(rows, work) // 64) * 64
         chunk = max(1, min(count, _CHUNK_BYTES // slot))
-        buffers = [_spaced(spare(name, chunk * slot).ctypes.data, slot, chunk) for name in ("even", "odd")]
+        buffers = [_spaced(thread_scratch(name, chunk * slot).ctypes.data, slot, chunk) for name in ("even", "odd")]
         for start in range(0, count, chunk):
             part = slice(start, start + chunk) if chunk < count else None
             images = _part(rows, part)
             for whole, shapes in stages:
                 stage, shapes = _part(whole, part), shapes[start : start + chunk]
-                if stage is None or isinstance(stage, View):
+                if stage is None or isinstance(stage, CropResize):
                     buffers.reverse()
                     source, images = images, Rows(buffers[0][: len(shapes)], shapes)
                     gather(source, stage, images)
@@ -134,7 +134,7 @@ def _keeps_info(step: Step) -> bool:
 def _largest(rows: Rows, work: Lowered) -> int:
     """The bytes of the largest intermediate image."""
     sizes = [channels * height * width for _, (channels, height, width) in work.stages]
-    if not isinstance(work.stages[0][0], View):
+    if not isinstance(work.stages[0][0], CropResize):
         sizes.append(rows.shapes[:, 0] * rows.shapes[:, 1] * rows.shapes[:, 2])
     return max(1, *(size if isinstance(size, int) else int(size.max(initial=0)) for size in sizes))
 

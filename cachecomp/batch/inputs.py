@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cachecomp.steps.cut import is_storable
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.leaf import is_planar_image
-from cachecomp.store.manifest import Field, Manifest
+from cachecomp.store.manifest import FieldRecord, Manifest
 from cachecomp.store.structure import Group, Key, member_node
 
 IMAGE_NAMES = ("image", "images", "img", "imgs", "pixel_values")
@@ -34,7 +34,7 @@ def image_keys(manifest: Manifest, pipelines: Sequence[Pipeline]) -> tuple[Key |
     return tuple(keys)
 
 
-def _image_field(manifest: Manifest, key: Key | None) -> Field | None:
+def _image_field(manifest: Manifest, key: Key | None) -> FieldRecord | None:
     node = member_node(manifest.sample, key)
     if not isinstance(node, str):
         return None
@@ -43,7 +43,7 @@ def _image_field(manifest: Manifest, key: Key | None) -> Field | None:
     return field if is_image else None
 
 
-def _checksums(field: Field) -> list[str]:
+def _checksums(field: FieldRecord) -> list[str]:
     return [shard.checksum for shard in field.shards]
 
 

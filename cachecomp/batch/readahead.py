@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cachecomp.batch.fields import Field
+from cachecomp.batch.fields import FieldReader
 from cachecomp.kernels.cpu.rows import will_need
 from cachecomp.kernels.ops import Ints
 from cachecomp.store import memory
@@ -24,7 +24,7 @@ def _blocks_read() -> int:
 class ReadAhead:
     """Surrounds a gather. Page faults alone would read one row at a time, and many times its bytes."""
 
-    def __init__(self, fields: Sequence[Field], block_size: int = 1) -> None:
+    def __init__(self, fields: Sequence[FieldReader], block_size: int = 1) -> None:
         self.fields = [field for field in fields if field.size > _SMALL and hasattr(mmap, "MADV_WILLNEED")]
         self.block_size = block_size  # Rows whose neighbours are wanted soon as well, so that they are read together.
         self._wary = 1  # For how many more gathers; advice for rows that are in memory would cost a tenth.

@@ -9,18 +9,18 @@ from torch.utils.data import default_collate
 
 from cachecomp.batch import buffers
 from cachecomp.batch.buffers import Allocate, Split
-from cachecomp.batch.fields import Column, Field, as_values, stacks, values
+from cachecomp.batch.fields import Column, FieldReader, as_values, stacks, values
 from cachecomp.batch.images import ImageProgram
 from cachecomp.batch.readahead import ReadAhead
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints
-from cachecomp.steps.draws import Draws
+from cachecomp.steps.counter_rng import CounterRng
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
 from cachecomp.steps.rng import mix
 from cachecomp.store.generation import Generation
 from cachecomp.store.leaf import is_planar_image
-from cachecomp.store.structure import Group, Key, Node, close, field_names, member_node, substitute
+from cachecomp.store.structure import Group, Key, Node, field_names, member_node, substitute, unflatten_sample
 
 Columns = dict[str, Column]
 
@@ -30,12 +30,12 @@ def numbered(sample: Node) -> Node:
     return substitute(sample, {name: str(place) for place, name in enumerate(field_names(sample))})
 
 
-def draws_for(name: str, draws: Draws) -> Draws:
+def draws_for(name: str, draws: CounterRng) -> CounterRng:
     """Each field has numbers of its own."""
-    return Draws(mix(draws.seed, int(name)), draws.places)
+    return CounterRng(mix(draws.seed, int(name)), draws.positions)
 
 
-class Reader:
+class BatchReader:
     """Reads one cache, or several with the same fields and live steps as if they were concatenated."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Reader:
         self.generations = generations
         self.sample = numbered(generations[0].manifest.sample)
         mapped = ([each.fields[name] for name in field_names(each.manifest.sample)] for each in generations)
-        self.fields = {str(place): Field(parts) for place, parts in enumerate(zip(*mapped, strict=True))}
+        self.fields = {str(place): FieldReader(parts) for place, parts in enumerate(zip(*mapped, strict=True))}
         self.programs: dict[str, ImageProgram] = {}
         self.per_sample: list[tuple[Pipeline, list[Callable[..., Any]]]] = []
         live = [pipeline for pipeline in pipelines if pipeline.live]
@@ -81,7 +81,7 @@ class Reader:
             self.programs[name] = program
         return program.taken
 
-    def gather(self, indices: Ints, draws: Draws, allocate: Allocate) -> Columns:
+    def gather(self, indices: Ints, draws: CounterRng, allocate: Allocate) -> Columns:
         """All that needs no Python for each sample. Any thread may call it."""
         blocks = self.ahead.before(indices) if self.ahead.fields else None
         columns = {name: self.column(name, indices, draws, allocate) for name in self.fields}
@@ -89,7 +89,7 @@ class Reader:
             self.ahead.after(blocks)
         return columns
 
-    def column(self, name: str, indices: Ints, draws: Draws, allocate: Allocate) -> Column:
+    def column(self, name: str, indices: Ints, draws: CounterRng, allocate: Allocate) -> Column:
         if program := self.programs.get(name):
             images = program.run(self.fields[name].locate(indices), draws_for(name, draws), allocate)
             if program.keeps_info and self.fields[name].has_info:
@@ -150,9 +150,9 @@ class Reader:
             return values(column, leaf)
         members = [self._values(each, columns, separate) for each in node.members]
         if not members:
-            return [close(node, ()) for _ in range(len(next(iter(columns.values()))))]
+            return [unflatten_sample(node, ()) for _ in range(len(next(iter(columns.values()))))]
         rows = zip(*members, strict=True)
-        return list(rows) if node.type == "tuple" else [close(node, row) for row in rows]
+        return list(rows) if node.type == "tuple" else [unflatten_sample(node, row) for row in rows]
 
 
 def _sequence(parent: Group) -> type:
@@ -166,7 +166,7 @@ def _contained(group: Group, members: Sequence[Sequence[Any]]) -> list[Any]:
         keys = group.keys or ()
         return [dict(zip(keys, each)) for each in zip(*members, strict=True)]  # noqa: B905 (a keyword is slow)
     if group.type == "namedtuple":
-        return [close(group, each) for each in zip(*members, strict=True)]
+        return [unflatten_sample(group, each) for each in zip(*members, strict=True)]
     return list(map(list, zip(*members, strict=True)))
 
 

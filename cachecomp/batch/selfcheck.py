@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu.stages import IN_PLACE
 from cachecomp.kernels.cpu.view import gather
-from cachecomp.kernels.ops import Conversion, Floats, Rows, View
+from cachecomp.kernels.ops import Conversion, CropResize, Floats, Rows
+from cachecomp.steps.batched import batched_transform_of
+from cachecomp.steps.batched.conversions import Identity
 from cachecomp.steps.examples import Example, examples_of
-from cachecomp.steps.forms import form_of
-from cachecomp.steps.forms.conversions import Identity
+from cachecomp.steps.image_spec import ImageSpec, Operation
 from cachecomp.steps.lowering import Lowering
 from cachecomp.steps.restore import restore
-from cachecomp.steps.sketch import Sketch
-from cachecomp.steps.state import Operation, State
+from cachecomp.steps.stage_builder import StageBuilder
 from cachecomp.steps.step import Step
 from cachecomp.store.leaf import Leaf, decoder, encode
 
@@ -44,9 +44,9 @@ class _Output(NamedTuple):
 def first_disagreement(lowering: Lowering, channels_last: bool) -> int | None:
     """The place of the first step whose batched form does not give what the installed libraries give."""
     with_torchvision = "torchvision" in sys.modules
-    for place, form in enumerate(lowering.forms):
+    for place, batched_step in enumerate(lowering.batched):
         step, before, after = lowering.steps[place], lowering.states[place], lowering.states[place + 1]
-        if with_torchvision and isinstance(form, Identity):
+        if with_torchvision and isinstance(batched_step, Identity):
             key = repr(step), before.kind, before.values.dtype, before.channels, after.values.dtype
             if not _agrees(key, step.name, functools.partial(_compare_conversion, step, before, after)):
                 return place
@@ -73,7 +73,7 @@ def _agrees(key: Hashable, name: str, compare: Callable[[], str | None]) -> bool
     return _verdicts[key]
 
 
-def _compare_conversion(step: Step, before: State, after: State) -> str | None:
+def _compare_conversion(step: Step, before: ImageSpec, after: ImageSpec) -> str | None:
     """A conversion is a table of values, so torchvision is given an image that holds every one of them."""
     given = before.values[:, None].clone()
     image = given if before.is_float else decoder(Leaf(before.kind, "uint8"))(given.numpy())
@@ -138,18 +138,18 @@ def _levels(image: Any) -> Floats:
 
 def _run(example: Example, operation: Operation, image: Pixels, output: _Output) -> Floats:
     """What the batched form of the example's step makes of the image."""
-    state = State("pil" if operation.backend == "pil" else "tensor", 3, example.size, operation.exact)
+    spec = ImageSpec("pil" if operation.backend == "pil" else "tensor", 3, example.size, operation.exact)
     if operation.backend == "float":
-        state.values = state.values.float() / 255
-    form = form_of(Step(example.step, "v1" if operation.v1 else "v2", example.args), state)
-    sketch = Sketch(1, (3, *example.size), operation.exact)
-    form.apply(sketch, np.zeros((state.rows, 1)))
-    for stage, (channels, height, width) in sketch.stages:
+        spec.values = spec.values.float() / 255
+    batched_step = batched_transform_of(Step(example.step, "v1" if operation.v1 else "v2", example.args), spec)
+    builder = StageBuilder(1, (3, *example.size), operation.exact)
+    batched_step.apply(builder, np.zeros((spec.rows, 1)))
+    for stage, (channels, height, width) in builder.stages:
         room = np.resize(image, 4 * image.size)  # A rotation may expand.
         IN_PLACE[type(stage)](_rows(room, image.shape), stage)
         shape = channels, np.asarray(height).item(), np.asarray(width).item()
         image = room[: np.prod(shape)].reshape(shape)
-    if view := sketch.take_view():
+    if view := builder.take_view():
         image = _resized(image, view, output) if example.step == "Resize" else _moved(image, view)
     return image.astype(np.float64)
 
@@ -158,7 +158,7 @@ def _rows(array: NDArray[Any], shape: tuple[int, ...]) -> Rows:
     return Rows(np.array([array.ctypes.data], np.uint64), np.array([shape], np.int64), array)
 
 
-def _resized(image: Pixels, view: View, output: _Output) -> NDArray[Any]:
+def _resized(image: Pixels, view: CropResize, output: _Output) -> NDArray[Any]:
     height, width = view.size[0]
     result = np.empty(3 * height * width, output.conversion.table.dtype if output.conversion else np.uint8)
     gather(_rows(image, image.shape), view, _rows(result, (3, height, width)), *output)
@@ -174,7 +174,7 @@ def _keeping_levels(like: Conversion) -> Conversion:
     return Conversion(levels.astype(like.table.dtype), like.dtype, levels, False, 1.0, mean, std)
 
 
-def _moved(image: Pixels, view: View) -> Pixels:
+def _moved(image: Pixels, view: CropResize) -> Pixels:
     """A view that resizes nothing, in numpy. It is the geometry that is in doubt, and no kernel need be compiled."""
     top, left, height, width = view.box[0]
     margin = max(image.shape)

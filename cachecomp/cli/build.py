@@ -13,8 +13,8 @@ import click
 def build(recipe: str, workers: int | None, force: bool, scheduler: str | None) -> None:
     """Build each split of RECIPE, redoing only what is stale."""
     from cachecomp.compiler.api import build_recipe
+    from cachecomp.compiler.executors import dask_executor
     from cachecomp.compiler.plan import Options
-    from cachecomp.compiler.workers import dask_executor
 
     with dask_executor(scheduler) if scheduler else contextlib.nullcontext() as executor:
         build_recipe(recipe, Options(workers=workers, executor=executor, force=force), click.echo)

@@ -14,19 +14,19 @@ import msgspec
 import numpy as np
 
 from cachecomp.cache import Cache
-from cachecomp.compiler.columns import Written, write_columns
+from cachecomp.compiler.commit import assemble
+from cachecomp.compiler.encode import name_of
+from cachecomp.compiler.execute import make_pieces, progress_bar
 from cachecomp.compiler.plan import LIVE_STEPS, Options, Plan, working_output
-from cachecomp.compiler.producer import name_of
-from cachecomp.compiler.publish import assemble
 from cachecomp.compiler.report import plan_lines, result_lines
-from cachecomp.compiler.rounds import make_pieces, progress_bar
-from cachecomp.compiler.stock import stored_nodes, stored_parts
+from cachecomp.compiler.reuse import stored_nodes, stored_parts
+from cachecomp.compiler.streamed import WrittenField, write_columns
 from cachecomp.errors import CacheError
 from cachecomp.sources.source import Source
 from cachecomp.sources.splitting import CannotSplit
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
-from cachecomp.steps.watch import IsRandom
+from cachecomp.steps.rng_guard import IsRandom
 from cachecomp.store import integrity, sealed
 from cachecomp.store.commit import commit
 from cachecomp.store.generation import Generation
@@ -213,7 +213,7 @@ def _clear_staging(plan: Plan) -> None:
         shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink(missing_ok=True)
 
 
-def _columns(plan: Plan) -> dict[str, Written]:
+def _columns(plan: Plan) -> dict[str, WrittenField]:
     previous = plan.previous
     if previous and plan.changes == [LIVE_STEPS] and not plan.damaged:
         return _streamed(plan, previous)
@@ -224,10 +224,12 @@ def _columns(plan: Plan) -> dict[str, Written]:
         return write_columns(plan, keep, bar.update)
 
 
-def _streamed(plan: Plan, previous: Generation) -> dict[str, Written]:
+def _streamed(plan: Plan, previous: Generation) -> dict[str, WrittenField]:
     """The columns as the previous build wrote them."""
     nodes = stored_nodes(plan.source.sample, previous.manifest.sample)
-    return {name: Written(node, stored_parts(previous, node)) for name, node in nodes.items() if name not in plan.work}
+    return {
+        name: WrittenField(node, stored_parts(previous, node)) for name, node in nodes.items() if name not in plan.work
+    }
 
 
 def check(plan: Plan) -> None:

@@ -29,7 +29,7 @@ def _is_code(node: yaml.Node, place: Place) -> bool:
     return not _PLAIN_NUMBER.fullmatch(node.value)
 
 
-class Document:
+class YamlDocument:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lines: dict[Place, int] = {}

@@ -19,7 +19,7 @@ _LARGEST_CHECKED = 512
 Size = tuple[int, int]
 
 
-class Fused:
+class ResizeCropFastPath:
     """Gives Pillow's very pixels, but computes only those that the crop keeps."""
 
     def __init__(self, steps: Sequence[Step], max_short_side: int | None) -> None:

@@ -14,8 +14,8 @@ from cachecomp.compiler.notes import read_checked, with_checksum
 from cachecomp.compiler.task import KEY
 from cachecomp.errors import CacheError
 from cachecomp.machine import cores
-from cachecomp.sources.files import Decoder, OwnLoader, stat_signature
-from cachecomp.sources.source import RowSet
+from cachecomp.sources.files import CustomLoader, Decoder, stat_signature
+from cachecomp.sources.source import IndexedSource
 
 Keys = NDArray[np.bytes_]  # 16 bytes each; zeros where not known.
 _MEMO = np.dtype([("signature", KEY), ("key", KEY), ("size", "<i8")])
@@ -33,9 +33,9 @@ def find(wanted: Keys, among: Keys) -> NDArray[np.int64]:
     return np.where((among[places] == wanted) & (wanted != b""), places, -1)
 
 
-class Inventory:
-    def __init__(self, rowset: RowSet, memo: Path) -> None:
-        assert isinstance(rowset.load, Decoder | OwnLoader)
+class FileHashCache:
+    def __init__(self, rowset: IndexedSource, memo: Path) -> None:
+        assert isinstance(rowset.load, Decoder | CustomLoader)
         self._paths, self._path, self._key = rowset.items, memo, rowset.load.key
         self.signatures, self._sizes = _stat(rowset)
         self.keys: Keys = np.zeros(len(self._paths), KEY)
@@ -82,7 +82,7 @@ class Inventory:
                 self._path.with_suffix(".new").replace(self._path)
 
 
-def _stat(rowset: RowSet) -> tuple[Keys, NDArray[np.int64]]:
+def _stat(rowset: IndexedSource) -> tuple[Keys, NDArray[np.int64]]:
     signatures = bytearray()
     sizes: list[int] = []
     for path in rowset.items:

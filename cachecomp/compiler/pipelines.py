@@ -46,15 +46,15 @@ def _with_added_steps(source: Source, transform: Any) -> list[Pipeline]:
             raise CacheError(f"The samples have no member {key!r}. {suggest(key, keys)}")
         added.append(Pipeline((key,), live=tuple(flatten(each)), origin=Origin.of(each)))
     for own in [each for each in pipelines if each.primary and not isinstance(transform, Mapping)]:
-        beside = () if not own.members or own.keywords else source.companions or own.members[1:]
+        beside = () if not own.members or own.keywords else source.annotations or own.members[1:]
         steps = tuple(flatten(transform))
-        added.append(Pipeline(own.members[:1], live=steps, companions=beside, origin=Origin.of(transform)))
+        added.append(Pipeline(own.members[:1], live=steps, annotations=beside, origin=Origin.of(transform)))
     # An empty Compose counts, as steps may be put into it later.
     for new in [each.over(each.live) for each in added if each.origin.transforms]:
         place = max((n for n, each in enumerate(pipelines) if each.overlaps(new)), default=None)
-        last = None if place is None else pipelines[place].over(new.live if new.companions else ())
+        last = None if place is None else pipelines[place].over(new.live if new.annotations else ())
         joins = last and (last.members, last.keywords) == (new.members, ())
-        if place is not None and last and joins and (len(new.members) < 2 or last.companions):
+        if place is not None and last and joins and (len(new.members) < 2 or last.annotations):
             origin = dataclasses.replace(last.origin, transforms=last.origin.transforms + new.origin.transforms)
             pipelines[place] = dataclasses.replace(last, live=last.live + new.live, origin=origin)
         else:

@@ -15,17 +15,17 @@ import numpy as np
 import PIL
 import xxhash
 
-from cachecomp.compiler import spot_check, stock
+from cachecomp.compiler import reuse, spot_check
 from cachecomp.compiler.dependencies import DEPENDENCIES, Dependency, changed, stored_in
+from cachecomp.compiler.encode import SampleEncoder
 from cachecomp.compiler.pipelines import cut_pipelines
-from cachecomp.compiler.producer import Producer
 from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.rowwork import RowWork, Schedule
-from cachecomp.compiler.task import Piece
+from cachecomp.compiler.rowwork import FieldBuildPlan, Schedule
+from cachecomp.compiler.task import ShardGroup
 from cachecomp.compiler.toolchain import is_as_lenient, toolchain_of
 from cachecomp.errors import CacheError, suggest
 from cachecomp.kernels.ops import Ints
-from cachecomp.sources.source import UNVOUCHED, RowSet, Source, digest, digest_of_paths
+from cachecomp.sources.source import UNVOUCHED, IndexedSource, Source, digest, digest_of_paths
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store import integrity
 from cachecomp.store.location import Location, copy_of
@@ -97,7 +97,7 @@ def _shows_image_info(pipelines: Sequence[Pipeline]) -> bool:
     return False
 
 
-def _has_pil_images(piece: Piece) -> bool:
+def _has_pil_images(piece: ShardGroup) -> bool:
     return piece.layout is not None and any(leaf.kind == "pil" for leaf in piece.layout.leaves.values())
 
 
@@ -152,14 +152,16 @@ class Plan:
         roots = [os.path.commonpath([os.path.abspath(min(paths)), os.path.abspath(max(paths))]) for paths in loaded]
         return digest_of_paths(roots) if roots else None
 
-    def _row_work(self, name: str, rowset: RowSet) -> RowWork:
+    def _row_work(self, name: str, rowset: IndexedSource) -> FieldBuildPlan:
         options, pipelines = self.options, self.pipelines_of(name)
         planar = self.source.given == "unknown" and [each.members for each in pipelines if each.takes_pixels]
         steps = digest(name, rowset.method, _cached_steps(pipelines), _resampler(pipelines), options.version, planar)
         method = digest(steps, self.toolchain.identity, self._nonce)
-        producer = Producer(name, rowset.load, pipelines, options.on_error == "skip")
+        producer = SampleEncoder(name, rowset.load, pipelines, options.on_error == "skip")
         published, staged = self._published(name, method, steps), self._staged(method)
-        work = RowWork(rowset, producer, method, options.format, self.output.work, published, staged, self.recorder)
+        work = FieldBuildPlan(
+            rowset, producer, method, options.format, self.output.work, published, staged, self.recorder
+        )
         unsure = {key: fault for piece in staged.values() for key, fault in piece.faults.items()}
         skipped = self.previous.manifest.skipped if self.previous and published else []
         if producer.skip:
@@ -180,23 +182,23 @@ class Plan:
             self.findings["skipped"] = ""
         return work
 
-    def _published(self, name: str, method: str, steps: str) -> list[Piece]:
+    def _published(self, name: str, method: str, steps: str) -> list[ShardGroup]:
         """The previous build's pieces, if they were made in the same way."""
         previous = self.previous
-        if previous is None or name not in previous.manifest.made or self.findings.keys() - {"skipped", "rot"}:
+        if previous is None or name not in previous.manifest.provenance or self.findings.keys() - {"skipped", "rot"}:
             return []
         # Format version 1 knew only of the steps, and did not record what the user's code read.
         is_version_1 = previous.manifest.format_version == 1 and not self.toolchain.has_own_code and not self._nonce
-        if previous.manifest.made[name].method != (steps if is_version_1 else method):
+        if previous.manifest.provenance[name].fingerprint != (steps if is_version_1 else method):
             return []
-        pieces = stock.published(previous, name, self.damaged)
+        pieces = reuse.published(previous, name, self.damaged)
         if self._lacks_info and _shows_image_info(self.pipelines) and any(map(_has_pil_images, pieces)):
             return []
         return pieces
 
-    def _staged(self, method: str) -> dict[Path, Piece]:
+    def _staged(self, method: str) -> dict[Path, ShardGroup]:
         """The pieces of a build that did not finish, if they were made in the same way from the same reads."""
-        staged = {folder: piece for folder, piece in stock.staged(self.output.staging) if piece.method == method}
+        staged = {folder: piece for folder, piece in reuse.staged(self.output.staging) if piece.method == method}
         if changed({each for piece in staged.values() for each in piece.dependencies}):
             return {}
         return {folder: p for folder, p in staged.items() if is_as_lenient(self.toolchain.leniency, p.leniency)}
@@ -213,7 +215,7 @@ class Plan:
         resizes = [step.args for each in self.pipelines for step in each.live if step.name == "Resize"]
         return digest(self.toolchain.leniency, resizes)
 
-    def dependencies(self, pieces: Iterable[Piece]) -> list[Dependency]:
+    def dependencies(self, pieces: Iterable[ShardGroup]) -> list[Dependency]:
         """All that the rows of the new generation rest on."""
         reuses_rows = self.changes == [LIVE_STEPS] or any(work.published for work in self.work.values())
         read = [*(self._carried if reuses_rows else ()), *self.recorder.dependencies]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 import numpy as np
 
-from cachecomp.compiler.document import Document
+from cachecomp.compiler.document import YamlDocument
 from cachecomp.compiler.plan import OnError, Options
 from cachecomp.compiler.recipe_classes import Classes
 from cachecomp.compiler.recipe_steps import imported, pipeline
@@ -62,7 +62,7 @@ class _Top(msgspec.Struct, frozen=True, kw_only=True):
 
 class Recipe:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._document = document = Document(Path(path).expanduser())
+        self._document = document = YamlDocument(Path(path).expanduser())
         self._top = top = document.convert(document.data, _Top, ())
         self.folder = document.path.absolute().parent
         self.output = location(top.output, self.folder.resolve())

@@ -12,7 +12,7 @@ from cachecomp.sources.table.numbering import Numbering
 from cachecomp.sources.table.spelling import fold
 from cachecomp.sources.table.vocabulary import Spellings, integer, name_of
 from cachecomp.sources.tabular import class_fields
-from cachecomp.sources.wrapping import class_facts, nested
+from cachecomp.sources.wrapping import class_metadata, nested
 
 if TYPE_CHECKING:
     from cachecomp.compiler.recipe import Recipe
@@ -195,7 +195,7 @@ def _conflicts(own: Numbering, theirs: Numbering) -> Iterator[tuple[str, int, st
 
 
 def _of_dataset(dataset: Any) -> list[Numbering]:
-    facts = class_facts(dataset)
+    facts = class_metadata(dataset)
     classes = facts.get("classes")
     numbers = {str(name): number for name, number in facts.get("class_to_idx", ())}
     numbers = numbers or Numbering.of(classes or ()).numbers

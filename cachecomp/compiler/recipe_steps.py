@@ -7,14 +7,14 @@ import os
 import sys
 from typing import Any
 
-from cachecomp.compiler.document import Document, Place
+from cachecomp.compiler.document import Place, YamlDocument
 from cachecomp.errors import suggest
 from cachecomp.steps.recognise import cached
 from cachecomp.steps.restore import restore, torchvision_classes
 from cachecomp.steps.step import Step
 
 
-def imported(document: Document, place: Place, reference: str) -> Any:
+def imported(document: YamlDocument, place: Place, reference: str) -> Any:
     """What `package.module:Name` names. Modules beside the recipe are found too."""
     module_name, _, name = reference.partition(":")
     if not module_name or not name:
@@ -34,13 +34,13 @@ def imported(document: Document, place: Place, reference: str) -> Any:
     return found
 
 
-def pipeline(document: Document, place: Place, entries: Any) -> list[Any]:
+def pipeline(document: YamlDocument, place: Place, entries: Any) -> list[Any]:
     if not isinstance(entries, list):
         raise document.error(place, "expected a list of steps, each on a line that begins with `- `")
     return [_step(document, (*place, number), entry) for number, entry in enumerate(entries)]
 
 
-def _step(document: Document, place: Place, entry: Any) -> Any:
+def _step(document: YamlDocument, place: Place, entry: Any) -> Any:
     if isinstance(entry, list) and entry:
         return torchvision_classes("v2")["Compose"](pipeline(document, place, entry))
     if not isinstance(entry, str | dict) or (isinstance(entry, dict) and len(entry) != 1):
@@ -69,7 +69,7 @@ def _step(document: Document, place: Place, entry: Any) -> Any:
         raise document.error(place, f"{name}: {error}") from None
 
 
-def _checked(document: Document, place: Place, maker: Any, args: dict[str, Any], first: Any) -> dict[str, Any]:
+def _checked(document: YamlDocument, place: Place, maker: Any, args: dict[str, Any], first: Any) -> dict[str, Any]:
     """`Resize: 256` gives the first argument."""
     if not args and first is None:
         return args

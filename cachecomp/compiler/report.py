@@ -65,12 +65,12 @@ def _stored(plan: Plan) -> dict[str, Stored]:
     """The fields that row sets make, from the rows at hand."""
     stored: dict[str, Stored] = {}
     for work in plan.work.values():
-        layout = work.producer.layout or next((piece.layout for piece in work.stock), None)
+        layout = work.producer.layout or next((piece.layout for piece in work.reuse), None)
         for place, (name, leaf) in enumerate(layout.leaves.items() if layout else ()):
             if layout and name not in field_names(layout.node):
                 continue
             shapes = [row.arrays[place].shape for row in work.probe.rows]
-            shapes += [piece.parts[place].shape for piece in work.stock if piece.layout == layout]
+            shapes += [piece.parts[place].shape for piece in work.reuse if piece.layout == layout]
             stored[name] = leaf, tuple(each[0] if len(set(each)) == 1 else None for each in zip(*shapes, strict=True))
     return stored
 
@@ -89,7 +89,7 @@ def _pipeline_lines(plan: Plan, pipeline: Pipeline, stored: dict[str, Stored]) -
 
 def _treatments(plan: Plan, pipeline: Pipeline, stored: dict[str, Stored]) -> Sequence[str]:
     work = plan.work.get("")
-    layout = work and (work.producer.layout or next((piece.layout for piece in work.stock), None))
+    layout = work and (work.producer.layout or next((piece.layout for piece in work.reuse), None))
     name = member_node(layout.node if layout else plan.source.sample, pipeline.members[0] if pipeline.members else None)
     if isinstance(name, str) and len(pipeline.members) < 2 and not pipeline.keywords:
         # The shape of a column is not known before it is read; that of an image is the likely one.
@@ -132,6 +132,6 @@ def result_lines(manifest: Manifest) -> Iterator[str]:
         yield f"  skipped {counted(len(manifest.skipped), 'sample')}; later indices shift (see `source_indices`):"
         yield from (f"    {each.name}: {each.reason}" for each in manifest.skipped[:5])
         yield from ["    ... `cachecomp inspect` lists all"] * (len(manifest.skipped) > 5)
-    if rotated := sum(made.rotated for made in manifest.made.values()):
+    if rotated := sum(made.warned for made in manifest.provenance.values()):
         images = counted(rotated, "image")
         yield f"  EXIF rotation is ignored, as in torchvision, on {images}; `exif: true` in a recipe applies it"

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cachecomp.compiler import spot_check
-from cachecomp.compiler.inventory import Inventory, Keys, find
-from cachecomp.compiler.producer import LoadFailed, Producer, Row, name_of
+from cachecomp.compiler.encode import LoadFailed, Row, SampleEncoder, name_of
+from cachecomp.compiler.inventory import FileHashCache, Keys, find
 from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.task import KEY, Donor, Piece, Task
+from cachecomp.compiler.task import KEY, Donor, ShardGroup, ShardTask
 from cachecomp.kernels.ops import Ints
 from cachecomp.machine import cores
-from cachecomp.sources.source import RowSet, digest
+from cachecomp.sources.source import IndexedSource, digest
 from cachecomp.store.integrity import checksum_holds
 from cachecomp.store.manifest import Format
 from cachecomp.store.shards import SHARD_BYTES, power_of_two
@@ -37,32 +37,32 @@ class Probe(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    pieces: list[Piece | None]  # One for each shard; None where a task has to write it.
-    tasks: dict[int, Task]
+    pieces: list[ShardGroup | None]  # One for each shard; None where a task has to write it.
+    tasks: dict[int, ShardTask]
     rows: dict[int, Ints]  # The source's rows in each task.
 
 
-class RowWork:
+class FieldBuildPlan:
     def __init__(
         self,
-        rowset: RowSet,
-        producer: Producer,
+        rowset: IndexedSource,
+        producer: SampleEncoder,
         method: str,
         format: Format,
         work: Path,
-        published: list[Piece],
-        staged: dict[Path, Piece],
+        published: list[ShardGroup],
+        staged: dict[Path, ShardGroup],
         recorder: Recorder,
     ) -> None:
         self.rowset, self.producer, self.method, self.format = rowset, producer, method, format
         self.staged, self.published, self._recorder = staged, published, recorder
-        self.stock = published + [piece for piece in staged.values() if piece.parts]
+        self.reuse = published + [piece for piece in staged.values() if piece.parts]
         self.faults: dict[str, str] = {}
         self._sound: set[int] = set()
         self.inventory = None
         if rowset.are_files:
             memo = digest(producer.name, type(rowset.load).__name__)[:16]
-            self.inventory = Inventory(rowset, work / f"files-{memo}")
+            self.inventory = FileHashCache(rowset, work / f"files-{memo}")
             seen = [(piece.seen_signatures, piece.seen_keys) for piece in self.staged.values()]
             self.inventory.learn(*(np.frombuffer(b"".join(each[side] for each in seen), KEY) for side in (0, 1)))
             self.keys: Keys = self.inventory.keys
@@ -86,7 +86,7 @@ class RowWork:
                 self.faults.pop(key, None)
         return len(self.faults) < before
 
-    def spot_check(self, pieces: list[Piece], ignore_info: bool) -> str | None:
+    def spot_check(self, pieces: list[ShardGroup], ignore_info: bool) -> str | None:
         """Make a few rows of these pieces again. Returns the name of one that comes out otherwise, if there is one."""
         ends = np.cumsum([0] + [len(piece.rotated) for piece in pieces])
         found = find(self.keys, np.frombuffer(b"".join(piece.keys for piece in pieces), KEY))
@@ -124,15 +124,15 @@ class RowWork:
         """Give up the previous build's rows, and the staged copies of them."""
         self.published = []
         self.staged = {folder: piece for folder, piece in self.staged.items() if not piece.was_published}
-        self.stock = [piece for piece in self.staged.values() if piece.parts]
+        self.reuse = [piece for piece in self.staged.values() if piece.parts]
 
     def discard_staged(self) -> None:
         """Give up the rows of the build that did not finish."""
-        self.staged, self.stock = {}, list(self.published)
+        self.staged, self.reuse = {}, list(self.published)
 
     @property
     def stocked(self) -> Keys:
-        return np.frombuffer(b"".join(piece.keys for piece in self.stock), KEY)
+        return np.frombuffer(b"".join(piece.keys for piece in self.reuse), KEY)
 
     @property
     def _faulty(self) -> Keys:
@@ -153,12 +153,12 @@ class RowWork:
             self.producer.enable_fusing()
         self.probe = self._probe(missing, _PROBED_ROWS)
         is_quick = len(missing) > _MANY_ROWS and self.probe.seconds < _QUICK_ROW  # Then a closer look costs nothing.
-        if is_quick or (not self.stock and len({row.arrays[0].shape for row in self.probe.rows}) > 1):
+        if is_quick or (not self.reuse and len({row.arrays[0].shape for row in self.probe.rows}) > 1):
             self.probe = self._probe(missing, _PROBED_FURTHER)
         rows = min(power_of_two(SHARD_BYTES / self.row_bytes), power_of_two(len(wanted) / LEAST_SHARDS))
         self.shard_rows = max(rows, LEAST_SHARD_ROWS, 1 << math.ceil(math.log2(max(len(wanted) / MOST_SHARDS, 1))))
-        if self.stock and 1 / 4 <= self.stock[-1].chunk_rows / self.shard_rows <= 4:
-            self.shard_rows = self.stock[-1].chunk_rows  # Unchanged shards can then be linked.
+        if self.reuse and 1 / 4 <= self.reuse[-1].chunk_rows / self.shard_rows <= 4:
+            self.shard_rows = self.reuse[-1].chunk_rows  # Unchanged shards can then be linked.
 
     def _probe(self, rows: Ints, count: int) -> Probe:
         places = np.unique(np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int))
@@ -175,20 +175,20 @@ class RowWork:
 
     @property
     def row_bytes(self) -> float:
-        size = sum(part.size for piece in self.stock for part in piece.parts)
+        size = sum(part.size for piece in self.reuse for part in piece.parts)
         size += sum(array.nbytes for row in self.probe.rows for array in row.arrays)
-        return max(1.0, size / max(1, sum(len(piece.rotated) for piece in self.stock) + len(self.probe.rows)))
+        return max(1.0, size / max(1, sum(len(piece.rotated) for piece in self.reuse) + len(self.probe.rows)))
 
     def schedule(self, wanted: Ints) -> Schedule:
         size = min(self.shard_rows, len(wanted))
         chunks = [wanted[start : start + size] for start in range(0, len(wanted), size)]
         fitting = {
-            p.keys: p for p in self.stock if p.format == self.format and (p.format == "npy" or p.chunk_rows == size)
+            p.keys: p for p in self.reuse if p.format == self.format and (p.format == "npy" or p.chunk_rows == size)
         }
         pieces = [fitting.get(self.keys[chunk].tobytes()) for chunk in chunks]
         rows = {number: chunk for number, chunk in enumerate(chunks) if pieces[number] is None}
         found = find(self.keys, self.stocked)
-        ends = np.cumsum([0] + [len(piece.rotated) for piece in self.stock])
+        ends = np.cumsum([0] + [len(piece.rotated) for piece in self.reuse])
         tasks = {number: self._task(chunk, found[chunk], ends, size) for number, chunk in rows.items()}
         # Rows that are copied get a new checksum, which must not vouch for bytes that rotted unnoticed.
         published = set(map(id, self.published))
@@ -197,7 +197,7 @@ class RowWork:
             return self.schedule(wanted)
         return Schedule(pieces, tasks, rows)
 
-    def _task(self, rows: Ints, found: Ints, ends: Ints, chunk_rows: int) -> Task:
+    def _task(self, rows: Ints, found: Ints, ends: Ints, chunk_rows: int) -> ShardTask:
         held = np.flatnonzero(found >= 0)
         owners = np.searchsorted(ends, found[held], side="right") - 1
         donors, numbers = np.unique(owners, return_inverse=True)
@@ -206,10 +206,10 @@ class RowWork:
         )
         signatures = self.inventory.signatures[rows].tobytes() if self.inventory else b""
         items = [self.rowset.items[row] for row in rows.tolist()]
-        return Task(items, signatures, copies, [self.stock[owner] for owner in donors.tolist()], chunk_rows)
+        return ShardTask(items, signatures, copies, [self.reuse[owner] for owner in donors.tolist()], chunk_rows)
 
-    def _drop_unsound(self, pieces: Sequence[Piece]) -> bool:
-        def is_sound(piece: Piece) -> bool:
+    def _drop_unsound(self, pieces: Sequence[ShardGroup]) -> bool:
+        def is_sound(piece: ShardGroup) -> bool:
             return all(checksum_holds(part.path, part.offset, part.size, part.checksum) for part in piece.parts)
 
         unchecked = {id(piece): piece for piece in pieces if id(piece) not in self._sound}
@@ -217,14 +217,14 @@ class RowWork:
             verdicts = dict(zip(unchecked, threads.map(is_sound, unchecked.values()), strict=True))
         self._sound |= {each for each, sound in verdicts.items() if sound}
         self.rotten |= {part.path for each, piece in unchecked.items() if not verdicts[each] for part in piece.parts}
-        self.stock = [piece for piece in self.stock if verdicts.get(id(piece), True)]
+        self.reuse = [piece for piece in self.reuse if verdicts.get(id(piece), True)]
         return not all(verdicts.values())
 
-    def add(self, rows: Ints, piece: Piece) -> None:
+    def add(self, rows: Ints, piece: ShardGroup) -> None:
         """Take in a piece that a task wrote for these rows."""
         self.keys[rows] = np.frombuffer(piece.seen_keys, KEY)
         self.faults |= piece.faults
         if piece.parts:
-            self.stock.append(piece)
+            self.reuse.append(piece)
             self.staged[Path(piece.parts[0].path).parent] = piece
             self._sound.add(id(piece))

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cachecomp.compiler.producer import AtHand, Producer, name_of
+from cachecomp.compiler.encode import AtHand, SampleEncoder, name_of
 from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.stock import stored_nodes
+from cachecomp.compiler.reuse import stored_nodes
 from cachecomp.sources.source import Source
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
@@ -64,7 +64,7 @@ def columns(
     for name, node in nodes.items():
         rows = first_rows[name]
         values = list(map(decoder(source.leaves[name]), rows.rows())) if isinstance(rows, Block) else rows
-        producer = Producer(name, AtHand(values), pipelines_of(name), skip=False)
+        producer = SampleEncoder(name, AtHand(values), pipelines_of(name), skip=False)
         for index in choose(np.setdiff1d(np.arange(len(values)), skipped)):
             (row,) = producer.rows([index], recorder)
             assert producer.layout is not None

@@ -13,26 +13,26 @@ import msgspec
 import numpy as np
 
 from cachecomp.compiler.dependencies import Dependency
+from cachecomp.compiler.encode import Row, SampleEncoder, name_of
 from cachecomp.compiler.environment import Environment, UnfitWorker, adopted
 from cachecomp.compiler.notes import with_checksum
-from cachecomp.compiler.producer import Producer, Row, name_of
 from cachecomp.compiler.recorder import Recorder
 from cachecomp.store.manifest import Format
-from cachecomp.store.shards import Part, ShardWriter
+from cachecomp.store.shards import ShardFile, ShardWriter
 from cachecomp.store.structure import Layout
 
 KEY = "S16"
 PIECE = "piece.msgpack"
 
 
-class Piece(msgspec.Struct, frozen=True):
+class ShardGroup(msgspec.Struct, frozen=True):
     """One shard of each field that a row set makes."""
 
     method: str
     format: Format
     chunk_rows: int
     layout: Layout | None  # None if every row was skipped.
-    parts: list[Part]
+    parts: list[ShardFile]
     keys: bytes  # 16 for each row that it holds.
     rotated: bytes  # One for each.
     # What its task learnt of each row that it was given, held or not:
@@ -49,7 +49,7 @@ class Piece(msgspec.Struct, frozen=True):
 class Job:
     """What all tasks of a row set share."""
 
-    producer: Producer
+    producer: SampleEncoder
     method: str
     format: Format
     staging: Path
@@ -58,11 +58,11 @@ class Job:
 
 
 @dataclass
-class Task:
+class ShardTask:
     items: list[Any]
     signatures: bytes
     copies: dict[int, tuple[int, int]]  # For rows that exist already: which of the donors has them, and where.
-    donors: list[Piece]
+    donors: list[ShardGroup]
     chunk_rows: int
 
 
@@ -77,14 +77,14 @@ def _load_job(path: str) -> Job:
     return job
 
 
-def run_sent_task(job_file: str, variables: dict[str, str | None], task: Task) -> Piece:
+def run_sent_task(job_file: str, variables: dict[str, str | None], task: ShardTask) -> ShardGroup:
     """Run a task in a worker process, as the caller would. Variables may be secret, so they are not in the file."""
     job = _load_job(job_file)
     with adopted(job.environment, job.staging):
         return run_task(job, task, variables)
 
 
-def run_task(job: Job, task: Task, variables: dict[str, str | None] | None = None) -> Piece:
+def run_task(job: Job, task: ShardTask, variables: dict[str, str | None] | None = None) -> ShardGroup:
     """Write a task's shards. Each attempt has its own folder, so a task may be retried."""
     recorder = Recorder(variables)
     producer, folder = job.producer, job.staging / f"piece-{uuid.uuid4().hex[:12]}"
@@ -116,7 +116,7 @@ def run_task(job: Job, task: Task, variables: dict[str, str | None] | None = Non
         next(made, None)  # Lets the producer finish its checks.
         parts = [writer.finish(task.chunk_rows) for writer in writers]
     copied = {dependency for donor in task.donors for dependency in donor.dependencies}
-    piece = Piece(
+    piece = ShardGroup(
         method=job.method,
         format=job.format,
         chunk_rows=task.chunk_rows,
@@ -139,7 +139,7 @@ def run_task(job: Job, task: Task, variables: dict[str, str | None] | None = Non
 class Donor:
     """Reads single rows back from a piece."""
 
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: ShardGroup) -> None:
         assert piece.layout is not None
         self._piece, self.layout = piece, piece.layout
         self._dtypes = [np.dtype(leaf.stored) for leaf in piece.layout.leaves.values()]

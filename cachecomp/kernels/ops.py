@@ -27,7 +27,7 @@ class Rows:
 
 
 @dataclass(slots=True)
-class View:
+class CropResize:
     """Cut a box from each image, resize it as Pillow does, cut a window from the result, and flip that."""
 
     box: Ints  # (n, 4): top, left, height, width. Inside the image; pixels outside it are never sampled.
@@ -131,4 +131,4 @@ class Erase:
 
 
 NOISE_VALUES = 4096
-Stage = View | Colour | Channels | Warp | Blur
+Stage = CropResize | Colour | Channels | Warp | Blur

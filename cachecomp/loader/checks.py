@@ -14,7 +14,7 @@ class SizedForSource(CacheError, IndexError):
     pass
 
 
-def refuse_source_sizes(loader: data.DataLoader[Any]) -> None:
+def validate_source_sizes(loader: data.DataLoader[Any]) -> None:
     for what, cache, size in _claims(loader.dataset, samplers_of(loader)):
         skipped = len(cache._manifest.skipped)
         if skipped and len(cache) < size <= len(cache) + skipped:

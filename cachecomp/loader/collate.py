@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cachecomp.loader.delivery import Delivery
+from cachecomp.loader.postprocess import Postprocess
 
 _delivers_itself = contextvars.ContextVar("delivers_itself", default=False)
 
@@ -20,18 +20,18 @@ class CollateAndDeliver:
     """
 
     _collate_fn: Callable[[Any], Any]
-    _delivery: Delivery
+    _postprocess: Postprocess
 
-    def __init__(self, collate_fn: Callable[[Any], Any], delivery: Delivery) -> None:
-        vars(self).update(_collate_fn=collate_fn, _delivery=delivery)
+    def __init__(self, collate_fn: Callable[[Any], Any], postprocess: Postprocess) -> None:
+        vars(self).update(_collate_fn=collate_fn, _postprocess=postprocess)
 
     def __call__(self, samples: Any) -> Any:
         batch = self._collate_fn(samples)
         if _delivers_itself.get():
             return batch
-        if self._delivery.cast and self._delivery.cast.memory_format == torch.channels_last:
+        if self._postprocess.cast and self._postprocess.cast.memory_format == torch.channels_last:
             _refuse_broadcast()
-        return self._delivery(batch, 0)
+        return self._postprocess(batch, 0)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

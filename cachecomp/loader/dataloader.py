@@ -13,19 +13,19 @@ from torch.utils import data
 
 from cachecomp.cache import Sample
 from cachecomp.kernels.cuda.runtime import Cuda
-from cachecomp.loader import collate, delivery, lightning
+from cachecomp.loader import collate, lightning, postprocess
 from cachecomp.loader.casting import Cast, Dtypes
-from cachecomp.loader.checks import refuse_source_sizes
-from cachecomp.loader.engine import AutomaticWorkers, Engine
-from cachecomp.loader.epoch import DeferredEpoch, Epoch
-from cachecomp.loader.feed import fed
-from cachecomp.loader.maker import Task
-from cachecomp.loader.order import Order
-from cachecomp.loader.parcels import DeviceMaker
-from cachecomp.loader.placement import Placed, gpu_of, refuse_missing_device
-from cachecomp.loader.resume import Position
+from cachecomp.loader.checks import validate_source_sizes
+from cachecomp.loader.cuda_fetcher import CudaFetcher
+from cachecomp.loader.datasets import caches_under, images_under
+from cachecomp.loader.device_prefetch import prefetch_to_device
+from cachecomp.loader.executors import AutomaticWorkers, EpochRunner
+from cachecomp.loader.fetcher import FetchTask
+from cachecomp.loader.index_iterator import IndexIterator
+from cachecomp.loader.iterator import DeferredIterator, LoaderIterator
+from cachecomp.loader.placement import Placed, gpu_of, validate_device
 from cachecomp.loader.samplers import samplers_of
-from cachecomp.loader.selection import caches_under, images_under
+from cachecomp.loader.state import Checkpointer
 from cachecomp.machine import cores, local_ranks
 from cachecomp.steps import rng
 
@@ -89,9 +89,9 @@ class DataLoader(data.DataLoader[Sample]):
         self.device = None if device is None else torch.device(device)
         self.dtype, self.memory_format, self.placement = dtype, memory_format, placement
         self.batch_transform = batch_transform
-        self._engine, self._position = Engine(), Position()
+        self._runner, self._checkpointer = EpochRunner(), Checkpointer()
         self._check_options()
-        refuse_source_sizes(self)
+        validate_source_sizes(self)
 
     def _check_options(self) -> None:
         """Runs for each epoch too, as they may be assigned at any time."""
@@ -105,7 +105,7 @@ class DataLoader(data.DataLoader[Sample]):
         if self.placement not in _PLACEMENTS:
             raise ValueError(f"placement must be one of {', '.join(_PLACEMENTS)}, not {self.placement!r}")
         self.device = None if self.device is None else torch.device(self.device)
-        refuse_missing_device(self.device, self.placement)
+        validate_device(self.device, self.placement)
 
     def _check_workers(self) -> None:
         """Raises what torch raises as an epoch begins."""
@@ -124,7 +124,7 @@ class DataLoader(data.DataLoader[Sample]):
         given: Callable[[Any], Any] = vars(self)["collate_fn"]
         if not (self.dtype or self.memory_format or self.batch_transform):
             return given
-        return collate.CollateAndDeliver(given, self._delivery(self._cast(), None, False, None, None))
+        return collate.CollateAndDeliver(given, self._postprocess(self._cast(), None, False, None, None))
 
     @collate_fn.setter
     def collate_fn(self, collate_fn: Callable[[Any], Any]) -> None:
@@ -137,65 +137,67 @@ class DataLoader(data.DataLoader[Sample]):
         self._check_options()
         withheld = lightning.withheld_state(self)
         if withheld is not None:
-            self._position.load_finished(self, withheld)
-        if withheld is not None or self._position.resumes_between_epochs:
+            self._checkpointer.load_finished(self, withheld)
+        if withheld is not None or self._checkpointer.resumes_between_epochs:
             # As it resumes, Lightning calls `set_epoch` only after `iter`.
-            return DeferredEpoch(self, self._begin_epoch)
+            return DeferredIterator(self, self._begin_epoch)
         return self._begin_epoch()
 
-    def _begin_epoch(self) -> Epoch:
+    def _begin_epoch(self) -> LoaderIterator:
         on_host = self.device is None or self.device.type == "cpu"
-        pin = self.pin_memory and on_host and bool(caches_under(self.dataset)) and delivery.can_pin()
+        pin = self.pin_memory and on_host and bool(caches_under(self.dataset)) and postprocess.can_pin()
         cast, cuda = self._cast(), gpu_of(self)
-        maker = self._engine.maker(self, cast, pin)
-        if maker:
+        fetcher = self._runner.fetcher(self, cast, pin)
+        if fetcher:
             self._check_workers()
-            self._engine.try_worker_init_fn(self, maker, rng.mix(torch.initial_seed(), self._position.progress.seed))
+            self._runner.try_worker_init_fn(
+                self, fetcher, rng.mix(torch.initial_seed(), self._checkpointer.progress.seed)
+            )
         if cuda:
-            maker = self._engine.placement.settle(self, cuda, maker, self._engine.init_matters)
-        if maker is None:
+            fetcher = self._runner.placement.settle(self, cuda, fetcher, self._runner.init_matters)
+        if fetcher is None:
             return self._begin_torchs_epoch(cast, cuda)
-        with self._position.begin(self) as (progress, before_first):
-            order = Order(self, progress, before_first)
-            runs = order.runs(maker.run_rows)
+        with self._checkpointer.begin(self) as (progress, before_first):
+            order = IndexIterator(self, progress, before_first)
+            runs = order.runs(fetcher.run_rows)
         seed = rng.mix(progress.seed, progress.epoch, self._rank())
-        tasks = (Task(run, seed) for run in runs)
-        made = self._engine.start(self, maker, tasks, seed, pin or (self.pin_memory and cuda is not None))
-        arrives_whole = isinstance(maker, DeviceMaker) and maker.device.complete
-        deliver = self._delivery(cast, seed, pin, cuda, None if arrives_whole else self.device)
-        batches = fed(cuda, made, ahead=1) if cuda else made
-        return Epoch(self, batches, self._position, order, deliver if deliver.has_work else None)
+        tasks = (FetchTask(run, seed) for run in runs)
+        made = self._runner.start(self, fetcher, tasks, seed, pin or (self.pin_memory and cuda is not None))
+        arrives_whole = isinstance(fetcher, CudaFetcher) and fetcher.device.complete
+        deliver = self._postprocess(cast, seed, pin, cuda, None if arrives_whole else self.device)
+        batches = prefetch_to_device(cuda, made, ahead=1) if cuda else made
+        return LoaderIterator(self, batches, self._checkpointer, order, deliver if deliver.has_work else None)
 
-    def _begin_torchs_epoch(self, cast: Cast, cuda: Cuda | None) -> Epoch:
+    def _begin_torchs_epoch(self, cast: Cast, cuda: Cuda | None) -> LoaderIterator:
         """Leaves a dataset that is not made of caches to torch's own iterator."""
-        if self.persistent_workers and self._position.resumes_a_later_epoch:
+        if self.persistent_workers and self._checkpointer.resumes_a_later_epoch:
             collate.without_delivery(super().__iter__)  # Starts the workers, whose seed is no part of this epoch.
-        with self._position.begin(self) as (progress, _):
+        with self._checkpointer.begin(self) as (progress, _):
             batches = collate.without_delivery(super().__iter__)
             collections.deque(itertools.islice(batches, progress.handed), maxlen=0)
-        self._engine.unordered = self.num_workers > 1 and not self.in_order
+        self._runner.unordered = self.num_workers > 1 and not self.in_order
         if cuda:  # Without workers the dataset draws from the caller's generators, so it is not asked ahead of time.
-            batches = fed(cuda, batches, ahead=min(self.num_workers, 1))
-        deliver = self._delivery(cast, None, False, cuda, self.device)
-        return Epoch(self, batches, self._position, None, deliver if deliver.has_work else None)
+            batches = prefetch_to_device(cuda, batches, ahead=min(self.num_workers, 1))
+        deliver = self._postprocess(cast, None, False, cuda, self.device)
+        return LoaderIterator(self, batches, self._checkpointer, None, deliver if deliver.has_work else None)
 
     @property
     def placed(self) -> Placed | None:
         """How batches get to `device`, and why: a `name` and a `reason`. Asking puts the cache in place."""
         self._check_options()
         if cuda := gpu_of(self):
-            maker = self._engine.maker(self, self._cast(), pin=False)
-            self._engine.placement.settle(self, cuda, maker, self._engine.init_matters)
-            return self._engine.placement.placed
+            fetcher = self._runner.fetcher(self, self._cast(), pin=False)
+            self._runner.placement.settle(self, cuda, fetcher, self._runner.init_matters)
+            return self._runner.placement.placed
         return Placed("staged", f"{self.device} is no CUDA device, so the CPU's kernels run") if self.device else None
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest epoch stands: after the batches that were handed out, whatever was prefetched."""
-        return self._position.save(self, self._engine.unordered)
+        return self._checkpointer.save(self, self._runner.unordered)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Have the next iteration go on from there, with the very batches that would have come."""
-        self._position.load(self, state_dict)
+        self._checkpointer.load(self, state_dict)
 
     def _rank(self) -> int:
         for sampler in samplers_of(self):
@@ -212,9 +214,9 @@ class DataLoader(data.DataLoader[Sample]):
         images = images_under(self.dataset) if dtype or self.memory_format else ()
         return Cast(dtype, self.memory_format, images, own_collate, batched)
 
-    def _delivery(
+    def _postprocess(
         self, cast: Cast, seed: int | None, pin: bool, cuda: Cuda | None, device: torch.device | None
-    ) -> delivery.Delivery:
+    ) -> postprocess.Postprocess:
         device, generators = (device and cuda.device, [cuda.generator]) if cuda else (device, [])
         needed = cast if cast.dtype or cast.memory_format else None
-        return delivery.Delivery(needed, self.batch_transform, pin, device, generators, seed)
+        return postprocess.Postprocess(needed, self.batch_transform, pin, device, generators, seed)

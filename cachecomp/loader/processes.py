@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from cachecomp.batch.buffers import Buffers
-from cachecomp.loader.maker import Failure, Maker, Task
-from cachecomp.loader.selection import caches_under, subsets_digest
+from cachecomp.batch.buffers import BufferPool
+from cachecomp.loader.datasets import caches_under, subsets_digest
+from cachecomp.loader.fetcher import BatchFetcher, ExceptionWrapper, FetchTask
 
 
 def can_fork() -> bool:
@@ -40,22 +40,22 @@ class _Pickled:
 class _Work(data.Dataset[Any]):
     """What a worker takes for its dataset. To a `worker_init_fn` it shows the attributes of the real one."""
 
-    def __init__(self, dataset: Any, maker: Maker) -> None:
-        self._dataset, self._given = dataset, (maker.selection, maker.collate_fn, maker.batched)
+    def __init__(self, dataset: Any, fetcher: BatchFetcher) -> None:
+        self._dataset, self._given = dataset, (fetcher.view, fetcher.collate_fn, fetcher.batched)
 
     @functools.cached_property
-    def _maker(self) -> Maker:
+    def _maker(self) -> BatchFetcher:
         """Made in the worker, after a `worker_init_fn` may have changed the transform."""
-        selection, collate_fn, batched = self._given
-        selection = selection.refreshed(caches_under(self._dataset))
-        return Maker(selection, selection.rows_of(self._dataset), collate_fn, batched, Buffers(2).allocate, False)
+        view, collate_fn, batched = self._given
+        view = view.refreshed(caches_under(self._dataset))
+        return BatchFetcher(view, view.rows_of(self._dataset), collate_fn, batched, BufferPool(2).allocate, False)
 
-    def __getitem__(self, task: Task | str) -> Any:
+    def __getitem__(self, task: FetchTask | str) -> Any:
         """Makes a task's batch. Given the digest of the caller's subsets, it tells whether the dataset has changed."""
         if isinstance(task, str):
             return task != subsets_digest(self._dataset) or not self._given[0].is_current(caches_under(self._dataset))
         (batch,) = self._maker.make(task)
-        if isinstance(batch, Failure):
+        if isinstance(batch, ExceptionWrapper):
             raise batch.take()
         return _Pickled(batch)
 
@@ -76,9 +76,9 @@ class _Work(data.Dataset[Any]):
 
 class _Feed:
     def __init__(self) -> None:
-        self.tasks: Iterator[Task | str] = iter(())
+        self.tasks: Iterator[FetchTask | str] = iter(())
 
-    def __iter__(self) -> Iterator[Task | str]:
+    def __iter__(self) -> Iterator[FetchTask | str]:
         return self.tasks
 
 
@@ -93,10 +93,10 @@ def worker_options(loader: data.DataLoader[Any]) -> dict[str, Any]:
 
 
 class Processes:
-    def __init__(self, dataset: Any, maker: Maker, pin: bool, options: dict[str, Any]) -> None:
+    def __init__(self, dataset: Any, fetcher: BatchFetcher, pin: bool, options: dict[str, Any]) -> None:
         self._dataset, self._feed, self._generator = dataset, _Feed(), torch.Generator()
         self._loader = data.DataLoader(
-            _Work(dataset, maker),
+            _Work(dataset, fetcher),
             batch_size=None,
             sampler=self._feed,
             collate_fn=_unchanged,
@@ -105,21 +105,21 @@ class Processes:
             **options,
         )
 
-    def batches(self, tasks: Iterator[Task], seed: int) -> Iterator[Any]:
+    def batches(self, tasks: Iterator[FetchTask], seed: int) -> Iterator[Any]:
         """Starts the workers at once."""
         return self._outcomes((each for task in tasks for each in task.each()), seed)
 
     def batches_or_else(
-        self, tasks: Iterator[Task], seed: int, fallback: Callable[[Iterator[Task]], Iterator[Any]]
+        self, tasks: Iterator[FetchTask], seed: int, fallback: Callable[[Iterator[FetchTask]], Iterator[Any]]
     ) -> Iterator[Any]:
         """The same, but at the first failure, such as a full /dev/shm, the tasks that are left go to `fallback`.
 
         A batch depends on its task alone, so it comes out the same there, and so does an error of the user's.
         """
-        waiting: collections.deque[Task] = collections.deque()
+        waiting: collections.deque[FetchTask] = collections.deque()
         singles = (each for task in tasks for each in task.each())
 
-        def noted() -> Iterator[Task]:
+        def noted() -> Iterator[FetchTask]:
             for task in singles:
                 waiting.append(task)
                 yield task
@@ -135,17 +135,17 @@ class Processes:
         questions = [subsets_digest(self._dataset)] * self._loader.num_workers
         return any(list(self._outcomes(iter(questions), seed)))
 
-    def _outcomes(self, tasks: Iterator[Task | str], seed: int) -> Iterator[Any]:
+    def _outcomes(self, tasks: Iterator[FetchTask | str], seed: int) -> Iterator[Any]:
         self._feed.tasks = tasks
         self._generator.manual_seed(seed)
         return _with_failures(iter(self._loader))
 
 
 def _until_failure(
-    outcomes: Iterator[Any], waiting: collections.deque[Task], rest: Callable[[], Iterator[Any]]
+    outcomes: Iterator[Any], waiting: collections.deque[FetchTask], rest: Callable[[], Iterator[Any]]
 ) -> Iterator[Any]:
     for outcome in outcomes:
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, ExceptionWrapper):
             break
         waiting.popleft()
         yield outcome
@@ -163,5 +163,5 @@ def _with_failures(batches: Iterator[Any]) -> Iterator[Any]:
             return
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # torch's frames hold the error in a cycle, and the workers.
-            batch = Failure(error)
+            batch = ExceptionWrapper(error)
         yield batch

@@ -14,15 +14,15 @@ from torch.utils import data
 
 from cachecomp.errors import BadSample, CacheError
 from cachecomp.sources import imagefolder
-from cachecomp.sources.source import Loaded, RowSet, Source, digest, index_key, is_bad_content
-from cachecomp.sources.splitting import CannotSplit, Stripped, Use, content, traced
-from cachecomp.sources.wrapping import class_facts, identity_of, is_one_shot, nested
+from cachecomp.sources.source import IndexedSource, Loaded, Source, digest, index_key, is_bad_content
+from cachecomp.sources.splitting import CannotSplit, StubbedDataset, Use, content, traced
+from cachecomp.sources.wrapping import class_metadata, identity_of, is_one_shot, nested
 from cachecomp.steps import rng
 from cachecomp.steps.cut import Input
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.rng import is_generator
-from cachecomp.steps.watch import Watch, differs, drew
+from cachecomp.steps.rng_guard import RngGuard, differs, drew
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import encode, is_plain
 from cachecomp.store.structure import Group, Key
@@ -77,7 +77,7 @@ def from_dataset(dataset: Any, version: str | int | None, split: bool = True) ->
         raise CacheError(f"A {type(dataset).__name__} is no dataset: it needs __len__ and __getitem__, or __iter__.")
     if not iterable and not len(dataset):
         raise CacheError("The dataset is empty, so there is nothing to build.")
-    facts = class_facts(dataset)
+    facts = class_metadata(dataset)
     if source := imagefolder.from_object(dataset, facts) or _tensors(dataset):
         return source
     load, pipelines, example, obstacle = Indexed(dataset, []), list[Pipeline](), None, None
@@ -106,7 +106,7 @@ def from_dataset(dataset: Any, version: str | int | None, split: bool = True) ->
         source.estimate = lambda: (len(dataset) if hasattr(dataset, "__len__") else None, 0)
     else:
         method = digest({"the dataset": identity.digest}, load.uses)  # As in format version 1, whose rows are reused.
-        source.rowsets[""] = RowSet(range(len(dataset)), load, method)
+        source.rowsets[""] = IndexedSource(range(len(dataset)), load, method)
         example = _first_readable(load) if example is None else example
     _find_the_image(source, pipelines, example)
     return source
@@ -114,7 +114,7 @@ def from_dataset(dataset: Any, version: str | int | None, split: bool = True) ->
 
 def _split(dataset: Any, iterable: bool) -> tuple[Indexed, list[Pipeline], Any] | None:
     """The dataset without its transforms, those as pipelines, and a sample. None if it has no transform."""
-    stripped = Stripped(dataset)
+    stripped = StubbedDataset(dataset)
     if not stripped.transforms:
         return None
     if iterable and is_one_shot(dataset):
@@ -151,7 +151,7 @@ def _first_readable(load: Indexed) -> Any:
 
 
 def _stream(load: Indexed) -> Iterator[dict[str, list[Any]]]:
-    watch, samples, done = Watch(load.own_code), iter(load.dataset), 0
+    watch, samples, done = RngGuard(load.own_code), iter(load.dataset), 0
     first = None
     for wanted in itertools.chain([1], itertools.repeat(_STREAM_ROWS)):  # The first comes alone, for a look at it.
         rows: list[Any] = []
@@ -186,21 +186,21 @@ def _find_the_image(source: Source, pipelines: list[Pipeline], example: Any) -> 
     members: dict[Key, Any] = {}
     if isinstance(example, Mapping) or (isinstance(example, tuple | list) and not is_plain(example)):
         members = dict(example if isinstance(example, Mapping) else enumerate(example))
-    companions = tuple(key for key, value in members.items() if _follows_the_image(value))
+    annotations = tuple(key for key, value in members.items() if _follows_the_image(value))
     flat = [key for key, value in members.items() if hasattr(value, "getbands") or getattr(value, "ndim", 0) > 1]
-    images = [key for key in flat if key not in companions]
+    images = [key for key in flat if key not in annotations]
     key = next(iter(images or members), None)
-    companions = tuple(each for each in companions if each != key)
+    annotations = tuple(each for each in annotations if each != key)
     first = next((each for each in pipelines if key in each.members or not each.members), None)
     first = first or next((each for each in pipelines if set(each.members) & set(images)), None)
     if first is None:
-        pipelines = [first := Pipeline(() if key is None else (key,), companions=companions), *pipelines]
+        pipelines = [first := Pipeline(() if key is None else (key,), annotations=annotations), *pipelines]
     twins = [len(each.members) == 1 and each.live == first.live and each.members[0] in images for each in pipelines]
     source.pipelines = [dataclasses.replace(p, primary=p is first or t) for p, t in zip(pipelines, twins, strict=True)]
     source.given = _input(members[first.members[0]] if first.members else example)
-    source.keys, source.companions = tuple(members), companions
+    source.keys, source.annotations = tuple(members), annotations
     alone = {each.members[0] for each in source.pipelines if each.primary and len(each.members) == 1}
-    source.can_shrink = not members or (not companions and bool(alone) and set(images) <= alone)
+    source.can_shrink = not members or (not annotations and bool(alone) and set(images) <= alone)
 
 
 def _follows_the_image(value: Any) -> bool:

@@ -118,7 +118,7 @@ class Decoder:
 
 
 @dataclass
-class OwnLoader:
+class CustomLoader:
     """The `loader` of an ImageFolder or DatasetFolder, where that is not torchvision's default."""
 
     loader: Callable[[Any], Any]

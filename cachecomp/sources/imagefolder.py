@@ -12,8 +12,8 @@ from torch.utils import data
 from torchvision.datasets import folder
 
 from cachecomp.errors import CacheError, suggest
-from cachecomp.sources.files import Decoder, OwnLoader
-from cachecomp.sources.source import Load, RowSet, Source, digest
+from cachecomp.sources.files import CustomLoader, Decoder
+from cachecomp.sources.source import IndexedSource, Load, Source, digest
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import flatten
@@ -82,9 +82,9 @@ class Listing:
         return Listing([self.paths[row] for row in kept], [self.labels[row] for row in kept], self.notes)
 
 
-def files_rowset(paths: list[str], load: Load) -> RowSet:
+def files_rowset(paths: list[str], load: Load) -> IndexedSource:
     method = digest(load.mode, load.exif) if isinstance(load, Decoder) else fingerprint(load.own_code)
-    return RowSet(paths, load, method)
+    return IndexedSource(paths, load, method)
 
 
 def unlabelled(listing: Listing, load: Load) -> Source:
@@ -142,7 +142,7 @@ def from_object(dataset: Any, facts: dict[str, Any]) -> Source | None:
         return None
     listing = Listing(paths, [label for _, label in samples], [])
     source = labelled(
-        listing, Decoder() if default else OwnLoader(loader, Path if isinstance(samples[0][0], Path) else str), facts
+        listing, Decoder() if default else CustomLoader(loader, Path if isinstance(samples[0][0], Path) else str), facts
     )
     origin = Origin.of(transform, [each.transform for each in folders])
     source.pipelines = [Pipeline((0,), live=tuple(flatten(transform)), primary=True, origin=origin)]

@@ -31,7 +31,7 @@ class Load(Protocol):
 
 
 @dataclass
-class RowSet:
+class IndexedSource:
     """A part of each sample that takes work for each row, and so is built in parallel and incrementally."""
 
     items: Sequence[Any]  # Paths of files, or a range of indices.
@@ -50,7 +50,7 @@ class Source:
     pipelines: list[Pipeline]  # Not yet cut: all their steps are `live`.
     identity: dict[str, str]  # A digest for each thing that it depends on besides its row sets, by a name for people.
     given: Input = "8-bit"  # What the primary pipelines start from.
-    rowsets: dict[str, RowSet] = field(default_factory=dict)
+    rowsets: dict[str, IndexedSource] = field(default_factory=dict)
     # Everything else comes as a stream, some rows at a time: blocks of the given leaves, or lists of any values.
     columns: Callable[[], Iterator[Mapping[str, Block | list[Any]]]] = lambda: iter(())
     leaves: dict[str, Leaf] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Source:
     indices: Callable[[], Iterable[Ints]] | None = None
     # Of a dataset, whose `sample` is one row set or column:
     keys: tuple[Key, ...] = ()  # Those of its samples' members.
-    companions: tuple[Key, ...] = ()  # The members that hold masks, boxes or key points.
+    annotations: tuple[Key, ...] = ()  # The members that hold masks, boxes or key points.
     can_shrink: bool = True  # Nothing else in a sample depends on the image's size.
     unsplit_because: str | None = None
 

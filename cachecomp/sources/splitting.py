@@ -16,7 +16,7 @@ from cachecomp.steps.fingerprint import fingerprint, held_generators
 from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import flatten
 from cachecomp.steps.restore import restore
-from cachecomp.store.structure import Key, dissect
+from cachecomp.store.structure import Key, flatten_sample
 
 _NAMES = ("transform", "transforms", "target_transform")
 _Call = tuple["_Stub", tuple[str, ...], list[Any], list[int]]
@@ -88,7 +88,7 @@ def traced(read: Callable[[], Any], expected: Sequence[Use]) -> tuple[Any, list[
     return sample, uses
 
 
-class Stripped:
+class StubbedDataset:
     """A copy of a dataset with stubs in place of its transforms. The original is left as it is."""
 
     def __init__(self, dataset: Any) -> None:
@@ -171,5 +171,5 @@ class Stripped:
 
 
 def content(sample: Any) -> Any:
-    layout, arrays = dissect(sample, "")
+    layout, arrays = flatten_sample(sample, "")
     return layout, [(array.shape, array.tobytes()) for array in arrays]

@@ -100,7 +100,7 @@ def _is_torchvisions(value: Any) -> bool:
     return callable(value) and type(value).__module__.startswith("torchvision.")
 
 
-def class_facts(dataset: Any) -> dict[str, Any]:
+def class_metadata(dataset: Any) -> dict[str, Any]:
     """The names of the classes, where the datasets underneath agree on them."""
     found = []
     for each in nested(dataset):

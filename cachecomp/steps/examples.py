@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cachecomp.kernels.ops import Floats
-from cachecomp.steps.state import Operation
+from cachecomp.steps.image_spec import Operation
 
 _PILLOW_FILTERS = {"nearest": 0, "bilinear": 2, "bicubic": 3}  # torchvision takes these numbers too.
 

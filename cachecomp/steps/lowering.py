@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cachecomp.kernels.ops import Conversion, Erase, Floats, Ints, Stage, View
-from cachecomp.steps.draws import Draws
-from cachecomp.steps.forms import Form, Treatment, form_of
-from cachecomp.steps.sketch import Patch, Shape, Sketch, columns
-from cachecomp.steps.state import NoForm, State
+from cachecomp.kernels.ops import Conversion, CropResize, Erase, Floats, Ints, Stage
+from cachecomp.steps.batched import BatchedTransform, Treatment, batched_transform_of
+from cachecomp.steps.counter_rng import CounterRng
+from cachecomp.steps.image_spec import ImageSpec, Unsupported
+from cachecomp.steps.stage_builder import Patch, Shape, StageBuilder, columns
 from cachecomp.steps.step import Step
 from cachecomp.store.leaf import Leaf, is_planar_image
 
@@ -25,7 +25,7 @@ class Lowered:
     """The work for some samples: `stages` in uint8, then one pass of `view` and `conversion`, then `erases`."""
 
     stages: list[tuple[Stage, Shape]]  # Each with the shape of its result.
-    view: View | None
+    view: CropResize | None
     conversion: Conversion | None
     erases: list[Erase]
     shape: Shape  # Of the finished images. Height and width are ints, or arrays where they may vary.
@@ -49,26 +49,26 @@ class Lowering:
         self._stored_channels = channels = int(channels)
         plain = is_planar_image(leaf, (channels, None, None))
         for exact in (False, True):
-            self.forms, self.states = _take(
+            self.batched, self.states = _take(
                 steps[:most] if plain and channels <= MOST_CHANNELS else [],
-                State(leaf.kind, channels, self._stored_size, exact),
+                ImageSpec(leaf.kind, channels, self._stored_size, exact),
             )
-            state = self.states[-1]
-            if state.rows:
+            spec = self.states[-1]
+            if spec.rows:
                 break
-        self.channels, self.size, self._rows, self._exact = state.channels, state.size, state.rows, state.exact
-        self.random = state.rows > 0
-        self.leaf = Leaf(state.kind, _name(state.values.dtype)) if self.forms else leaf
-        self.dtype = dtype if dtype and state.is_float and len(self.forms) == len(steps) else state.values.dtype
-        self._values = _as_array(state.values.to(self.dtype))
-        self.conversion = self._conversion(state) if state.is_float else None
+        self.channels, self.size, self._rows, self._exact = spec.channels, spec.size, spec.rows, spec.exact
+        self.random = spec.rows > 0
+        self.leaf = Leaf(spec.kind, _name(spec.values.dtype)) if self.batched else leaf
+        self.dtype = dtype if dtype and spec.is_float and len(self.batched) == len(steps) else spec.values.dtype
+        self._values = _as_array(spec.values.to(self.dtype))
+        self.conversion = self._conversion(spec) if spec.is_float else None
 
-    def lower(self, shapes: Ints, draws: Draws) -> Lowered:
+    def lower(self, shapes: Ints, draws: CounterRng) -> Lowered:
         """`shapes` is (n, 3), those of the stored images."""
-        sketch = self._sketch(shapes, draws.uniform(self._rows))
-        erases = [self._erase(patch, sketch.count) for patch in sketch.patches]
-        size = self.size or sketch.size
-        return Lowered(sketch.stages, sketch.take_view(), self.conversion, erases, (self.channels, size[0], size[1]))
+        builder = self._sketch(shapes, draws.uniform(self._rows))
+        erases = [self._erase(patch, builder.count) for patch in builder.patches]
+        size = self.size or builder.size
+        return Lowered(builder.stages, builder.take_view(), self.conversion, erases, (self.channels, size[0], size[1]))
 
     def resizes_in_last_pass(self) -> bool:
         """Whether the pass that converts the images also resizes them. That depends on no sample."""
@@ -77,42 +77,42 @@ class Lowering:
         except Exception:  # The steps refuse every sample, and will say so when they get one.
             return False
 
-    def _sketch(self, shapes: Ints, numbers: Floats) -> Sketch:
+    def _sketch(self, shapes: Ints, numbers: Floats) -> StageBuilder:
         height, width = self._stored_size or (shapes[:, 1], shapes[:, 2])
-        sketch = Sketch(len(shapes), (self._stored_channels, height, width), self._exact)
-        for form in self.forms:
-            form.apply(sketch, numbers)
-        return sketch
+        builder = StageBuilder(len(shapes), (self._stored_channels, height, width), self._exact)
+        for batched_step in self.batched:
+            batched_step.apply(builder, numbers)
+        return builder
 
     def _erase(self, patch: Patch, count: int) -> Erase:
         (top, left), (bottom, right) = patch.starts, patch.stops
         box = columns(count, np.int64, top, left, bottom - top, right - left)
         return Erase(box, self._values[:, patch.values].copy(), columns(count, np.int64, patch.keys).ravel())
 
-    def _conversion(self, state: State) -> Conversion:
-        mean, std = (torch.as_tensor(v, device="cpu").float().expand(state.channels) for v in state.normalized)
-        table, wide = self._values[:, :256].copy(), _as_array(state.values[:, :256].float())
+    def _conversion(self, spec: ImageSpec) -> Conversion:
+        mean, std = (torch.as_tensor(v, device="cpu").float().expand(spec.channels) for v in spec.normalized)
+        table, wide = self._values[:, :256].copy(), _as_array(spec.values[:, :256].float())
         dtype = cast(Any, _name(self.dtype))
-        return Conversion(table, dtype, wide, state.scale is None, state.scale or 1.0, _as_array(mean), _as_array(std))
+        return Conversion(table, dtype, wide, spec.scale is None, spec.scale or 1.0, _as_array(mean), _as_array(std))
 
 
 def treatments(steps: Sequence[Step], leaf: Leaf, channels: int) -> list[Treatment]:
     """How each live step would run. Once one runs per sample, so do all after it."""
-    taken = [form.treatment for form in Lowering(steps, leaf, channels, None).forms]
+    taken = [batched_step.treatment for batched_step in Lowering(steps, leaf, channels, None).batched]
     return [taken[index] if index < len(taken) else "per sample" for index in range(len(steps))]
 
 
-def _take(steps: Sequence[Step], state: State) -> tuple[list[Form], list[State]]:
+def _take(steps: Sequence[Step], spec: ImageSpec) -> tuple[list[BatchedTransform], list[ImageSpec]]:
     """The forms of the leading steps, and the states before, between and after them."""
-    forms, states = [], [state]
+    batched, states = [], [spec]
     for step in steps:
         after = copy.copy(states[-1])
         try:
-            forms.append(form_of(step, after))
-        except NoForm:
+            batched.append(batched_transform_of(step, after))
+        except Unsupported:
             break
         states.append(after)
-    return forms, states
+    return batched, states
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -37,15 +37,15 @@ class Pipeline:
     primary: bool = False  # Whether a plain `transform` stands for this pipeline.
     keywords: tuple[str, ...] = ()  # If set, steps take the members by these names and return a dict.
     max_short_side: int | None = None
-    companions: tuple[Key, ...] = ()  # Masks and boxes, which join the image for v2 steps and for those alone.
+    annotations: tuple[Key, ...] = ()  # Masks and boxes, which join the image for v2 steps and for those alone.
     origin: Origin = dataclasses.field(default=Origin(), compare=False, repr=False)
 
     def over(self, steps: Sequence[Step]) -> "Pipeline":
         """With the members that these steps need."""
-        if not self.companions or self.cached:
+        if not self.annotations or self.cached:
             return self
         joint = any(step.api == "v2" or _is_v2(step.call) for step in steps)
-        return dataclasses.replace(self, members=(self.members[0], *(self.companions if joint else ())))
+        return dataclasses.replace(self, members=(self.members[0], *(self.annotations if joint else ())))
 
     def overlaps(self, other: "Pipeline") -> bool:
         return not self.members or not other.members or not set(self.members).isdisjoint(other.members)
@@ -71,7 +71,7 @@ class Pipeline:
             if self.keywords:
                 result = call(**dict(zip(self.keywords, values, strict=True)))
                 values = [result[name] for name in self.keywords]
-            elif len(values) == 1 or (self.companions and not _is_v2(call)):
+            elif len(values) == 1 or (self.annotations and not _is_v2(call)):
                 values[0] = call(values[0])
             else:
                 values = list(call(*values))

@@ -16,7 +16,7 @@ _MODULE_PARTS = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forw
 _MODULE_BOOKKEEPING = vars(torch.nn.Module()).keys() - _MODULE_PARTS
 
 
-class Snapshot:
+class AttributeSnapshot:
     """Holds the attribute dicts and containers under some objects, beside shallow copies of them.
 
     One `==` then compares them all in C, mostly by identity, which is quick enough to do for each sample.

@@ -13,7 +13,7 @@ from cachecomp.errors import CacheError
 from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import Placeholder, cached, flatten, is_torchvisions, parts_of
 from cachecomp.steps.restore import restore, torchvision_classes
-from cachecomp.steps.snapshot import Snapshot
+from cachecomp.steps.snapshot import AttributeSnapshot
 from cachecomp.steps.step import Step
 
 _QUICK_CONTAINERS = 16  # Of a stored step, which may be a whole model.
@@ -23,7 +23,7 @@ _BUILD_AGAIN = "Its results are stored, so undo the edit or build the cache agai
 class TrackedPipeline:
     """A pipeline that follows edits to its transforms, and raises for those that would change the stored rows."""
 
-    _stored: list[tuple[Any, Snapshot]]
+    _stored: list[tuple[Any, AttributeSnapshot]]
 
     def __init__(self, pipeline: Pipeline, on_pil: bool, previous: "TrackedPipeline | None" = None) -> None:
         """`on_pil`: the stored values are PIL images. What `previous` saw of the stored steps still counts."""
@@ -38,8 +38,8 @@ class TrackedPipeline:
     def can_change(self) -> bool:
         return bool(self.origin.transforms or self._stored)
 
-    def _take_snapshot(self) -> Snapshot:
-        return Snapshot([*self.origin.transforms, *self.origin.copies], _is_described, sys.maxsize)
+    def _take_snapshot(self) -> AttributeSnapshot:
+        return AttributeSnapshot([*self.origin.transforms, *self.origin.copies], _is_described, sys.maxsize)
 
     def update(self, thorough: bool = False) -> bool:
         """Takes over any edits, and tells whether there were some."""
@@ -120,7 +120,7 @@ def _is_described(value: Any) -> bool:
     return is_torchvisions(value) or type(value) in (torch.nn.Sequential, torch.nn.ModuleList)
 
 
-def _snapshot_of_stored(step: Any) -> Snapshot:
+def _snapshot_of_stored(step: Any) -> AttributeSnapshot:
     packages = {"torchvision", "__main__", _package(step), _package(getattr(step, "__self__", step))} - {"builtins"}
 
     def enters(value: Any) -> bool:
@@ -129,7 +129,7 @@ def _snapshot_of_stored(step: Any) -> Snapshot:
             return True
         return callable(value) or dataclasses.is_dataclass(value) or _package(value) in packages
 
-    return Snapshot([step], enters, _QUICK_CONTAINERS)
+    return AttributeSnapshot([step], enters, _QUICK_CONTAINERS)
 
 
 def _package(value: Any) -> str:

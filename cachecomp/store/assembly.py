@@ -11,8 +11,8 @@ import numpy as np
 
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
-from cachecomp.store.manifest import Field, Format, Shard
-from cachecomp.store.shards import Part, ShardWriter
+from cachecomp.store.manifest import FieldRecord, Format, Shard
+from cachecomp.store.shards import ShardFile, ShardWriter
 from cachecomp.store.zarr import chunk_path
 
 
@@ -23,7 +23,7 @@ class Assembly:
         self._names = {"zarr", "manifest"}
         folder.mkdir()
 
-    def add(self, name: str, leaf: Leaf, parts: Sequence[Part], own_length: bool = False) -> Field:
+    def add(self, name: str, leaf: Leaf, parts: Sequence[ShardFile], own_length: bool = False) -> FieldRecord:
         """Link one field's shards. With `own_length`, it is an extra field that need not have a row for each sample."""
         folder = self._folder_name(name)
         shape = tuple(
@@ -38,9 +38,9 @@ class Assembly:
             paths = [chunk_path(folder, number, None if index else len(shape)) for number in range(len(parts))]
         shards = [self._link(part, path) for part, path in zip(parts, paths, strict=True)]
         rows = sum(part.rows for part in parts) if own_length else None
-        return Field(leaf=leaf, shape=shape, shard_rows=parts[0].rows, shards=shards, index=index, rows=rows)
+        return FieldRecord(leaf=leaf, shape=shape, shard_rows=parts[0].rows, shards=shards, index=index, rows=rows)
 
-    def _index(self, folder: str, parts: Sequence[Part]) -> list[Part]:
+    def _index(self, folder: str, parts: Sequence[ShardFile]) -> list[ShardFile]:
         written = []
         for number, part in enumerate(parts):
             shapes = part.shapes
@@ -58,7 +58,7 @@ class Assembly:
         self._names.add(folder)
         return folder
 
-    def _link(self, part: Part, path: str) -> Shard:
+    def _link(self, part: ShardFile, path: str) -> Shard:
         target = self.folder / path
         target.parent.mkdir(parents=True, exist_ok=True)
         source = self._sound.get((path, part.checksum))
@@ -75,7 +75,7 @@ def link(source: str | Path, target: Path) -> None:
         shutil.copyfile(source, target)  # This file system has no hard links.
 
 
-def _same_frame(path: str, part: Part) -> bool:
+def _same_frame(path: str, part: ShardFile) -> bool:
     """Whether a file with the same rows also has the same header and padding."""
     with open(path, "rb") as old, open(part.path, "rb") as new:
         return old.read(part.offset) == new.read(part.offset) and old.seek(0, 2) == new.seek(0, 2)

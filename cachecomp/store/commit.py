@@ -9,7 +9,7 @@ from cachecomp.store import sealed, splits, twins
 from cachecomp.store.files import READ_ONLY, Files
 from cachecomp.store.manifest import Manifest
 from cachecomp.store.output import locked
-from cachecomp.store.splits import Labels, Record
+from cachecomp.store.splits import Labels, SplitsRecord
 from cachecomp.store.target import Target
 
 
@@ -50,12 +50,12 @@ def _commit_by_record(manifests: Mapping[Target, Manifest], others: Mapping[str,
         labels = {name: each for name, each in followed.items() if name in known or each != others[name]} | now
     lagging = {target: manifest for target, manifest in manifests.items() if roots[target] != manifest}
     names = {target.files.name: manifest.generation for target, manifest in lagging.items()}
-    settled = Record(labels=labels, committed={name: each for name, each in committed.items() if name not in now})
+    settled = SplitsRecord(labels=labels, committed={name: each for name, each in committed.items() if name not in now})
     is_news = not names.items() <= committed.items()
     if is_news:
         for target in lagging:
             target.require_writable()
-        folder.write(splits.RECORD, sealed.encode(Record(labels=labels, committed=settled.committed | names)))
+        folder.write(splits.RECORD, sealed.encode(SplitsRecord(labels=labels, committed=settled.committed | names)))
     try:
         for target, manifest in lagging.items():
             target.publish(manifest)

@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from cachecomp.store.files import READ_FLAGS
-from cachecomp.store.manifest import Field, Format, Manifest, Shard
+from cachecomp.store.manifest import FieldRecord, Format, Manifest, Shard
 from cachecomp.store.shards import HEADER, npy_header
 
 _BLOCK = 1 << 20
@@ -17,7 +17,7 @@ _BLOCK = 1 << 20
 
 class Frame(NamedTuple):
     shard: Shard
-    field: Field
+    field: FieldRecord
     format: Format
     rows: int
     index_shard: Shard | None  # The shard that has the shapes of these rows.

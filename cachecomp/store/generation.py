@@ -10,7 +10,7 @@ from pathlib import Path
 from cachecomp.errors import CacheError
 from cachecomp.store.files import GENERATIONS, READ_FLAGS, Damaged
 from cachecomp.store.image_info import info_name
-from cachecomp.store.manifest import MANIFEST, Field, Manifest
+from cachecomp.store.manifest import MANIFEST, FieldRecord, Manifest
 from cachecomp.store.mapped import MappedField
 from cachecomp.store.shards import HEADER
 
@@ -53,7 +53,7 @@ class Generation:
             os.close(descriptor)
         raise Damaged.at(self.folder / MANIFEST, "is missing")
 
-    def map(self, field: Field) -> MappedField:
+    def map(self, field: FieldRecord) -> MappedField:
         return MappedField(self.folder, field, self.header, self.manifest.rows_of(field))
 
     @functools.cached_property

@@ -37,12 +37,12 @@ class Shard(Record, frozen=True, kw_only=True):
     checksum: str
 
 
-class Field(Record, frozen=True, kw_only=True):
+class FieldRecord(Record, frozen=True, kw_only=True):
     leaf: Leaf
     shape: tuple[Count | None, ...]  # Of one row; None where rows differ.
     shard_rows: Positive
     shards: list[Shard]
-    index: "Field | None" = None  # For unequal rows: each one's offset in its shard, in items, and its shape.
+    index: "FieldRecord | None" = None  # For unequal rows: each one's offset in its shard, in items, and its shape.
     rows: Positive | None = None  # Of an extra field with a length of its own, and of its index.
 
     @property
@@ -64,7 +64,7 @@ class PipelineRecord(Record, frozen=True, kw_only=True):
     primary: bool = False
     keywords: tuple[str, ...] = ()
     max_short_side: int | None = None
-    companions: tuple[Key, ...] = ()
+    annotations: tuple[Key, ...] = msgspec.field(default=(), name="companions")
 
 
 class Skipped(Record, frozen=True, kw_only=True):
@@ -75,12 +75,12 @@ class Skipped(Record, frozen=True, kw_only=True):
     key: str
 
 
-class Made(Record, frozen=True, kw_only=True):
+class Provenance(Record, frozen=True, kw_only=True):
     """How a part of the sample was made row by row, so that later builds can take over its rows."""
 
-    method: str
+    fingerprint: str = msgspec.field(name="method")
     node: Node
-    rotated: Count = 0
+    warned: Count = msgspec.field(default=0, name="rotated")
 
 
 class Manifest(sealed.Sealed, frozen=True, kw_only=True):
@@ -89,14 +89,14 @@ class Manifest(sealed.Sealed, frozen=True, kw_only=True):
     format: Format
     rows: Positive
     sample: Node
-    fields: dict[str, Field]
-    extras: dict[str, Field]  # Columns that are no part of the sample: paths, source_indices, keys.
+    fields: dict[str, FieldRecord]
+    extras: dict[str, FieldRecord]  # Columns that are no part of the sample: paths, source_indices, keys.
     pipelines: list[PipelineRecord]
     identity: dict[str, str]
     compression: Compression | None = None
     replaces: Name | None = None  # The generation before it.
     origin: Name | None = None  # The first in its line, which tells a rebuilt cache from one deleted and built anew.
-    made: dict[str, Made] = {}
+    provenance: dict[str, Provenance] = msgspec.field(default_factory=dict, name="made")
     classes: list[Any] | None = None
     class_to_idx: list[tuple[Any, int]] | None = None
     targets: str | None = None  # The field that holds the labels.
@@ -104,7 +104,7 @@ class Manifest(sealed.Sealed, frozen=True, kw_only=True):
     skipped: list[Skipped] = []
 
     @property
-    def arrays(self) -> list[Field]:
+    def arrays(self) -> list[FieldRecord]:
         """Each field, and each one's index."""
         fields = (*self.fields.values(), *self.extras.values())
         return [each for field in fields for each in (field, field.index) if each]
@@ -113,7 +113,7 @@ class Manifest(sealed.Sealed, frozen=True, kw_only=True):
     def shards(self) -> list[Shard]:
         return [shard for array in self.arrays for shard in array.shards]
 
-    def rows_of(self, field: Field) -> int:
+    def rows_of(self, field: FieldRecord) -> int:
         return field.rows or self.rows
 
     def to_json(self) -> bytes:
@@ -168,7 +168,7 @@ def _unknown(manifest: Manifest) -> str | None:
 
 def _check_all(manifest: Manifest) -> None:
     _require(bool(manifest.fields), "it has no fields")
-    nodes = [manifest.sample, *(made.node for made in manifest.made.values())]
+    nodes = [manifest.sample, *(entry.node for entry in manifest.provenance.values())]
     for name in [*(name for node in nodes for name in field_names(node)), *filter(None, [manifest.targets])]:
         _require(name in manifest.fields, f"there is no field {name!r}")
     for name, field in manifest.fields.items():
@@ -180,7 +180,7 @@ def _check_all(manifest: Manifest) -> None:
     _require(all(map(_PATH.fullmatch, paths)), "a shard's path leads out of its generation")
 
 
-def _check(name: str, field: Field, rows: int) -> None:
+def _check(name: str, field: FieldRecord, rows: int) -> None:
     _require(field.leaf.dtype in DTYPES, f"{name!r} has the unknown dtype {field.leaf.dtype!r}")
     _require(len(field.shape) <= _MOST_DIMENSIONS, f"{name!r} has too many dimensions")
     _require(len(field.shards) == -(-rows // field.shard_rows), f"the shards of {name!r} do not hold {rows} rows")

@@ -14,7 +14,7 @@ from cachecomp.kernels.ops import Ints, Rows
 from cachecomp.store.block import Block
 from cachecomp.store.image_info import unpack_info
 from cachecomp.store.leaf import decoder
-from cachecomp.store.manifest import Field, Shard
+from cachecomp.store.manifest import FieldRecord, Shard
 from cachecomp.store.memory import map_file
 
 _OPEN = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -42,7 +42,7 @@ def open_shard(folder: Path, shard: Shard, offset: int) -> int:
 class MappedField:
     """Indices given to it must be in range."""
 
-    def __init__(self, folder: Path, field: Field, offset: int, rows: int) -> None:
+    def __init__(self, folder: Path, field: FieldRecord, offset: int, rows: int) -> None:
         self.leaf, self.shape, self.rows, self.shard_rows = field.leaf, field.shape, rows, field.shard_rows
         self.dtype = np.dtype(field.leaf.stored)
         self.row_size = field.row_size

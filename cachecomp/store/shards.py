@@ -18,7 +18,7 @@ HEADER: dict[Format, int] = {"npy": 256, "zarr": 0}
 SHARD_BYTES = 64 << 20
 
 
-class Part(msgspec.Struct, frozen=True):
+class ShardFile(msgspec.Struct, frozen=True):
     """A finished shard file of one field, staged or in a generation."""
 
     path: str
@@ -73,7 +73,7 @@ class ShardWriter:
         else:
             self._runs.append([shape, rows])
 
-    def finish(self, chunk_rows: int) -> Part:
+    def finish(self, chunk_rows: int) -> ShardFile:
         """`chunk_rows` is what a Zarr chunk of equal rows must be padded to."""
         shape, packed = self._shapes()
         offset = HEADER[self._format]
@@ -87,7 +87,7 @@ class ShardWriter:
             else:
                 padded = size if equal_shape is None else chunk_rows * math.prod(equal_shape) * self._dtype.itemsize
                 self._file.truncate(max(padded, self._dtype.itemsize))
-        return Part(os.fspath(self._path), offset, size, self._hash.hexdigest(), self.rows, shape, packed)
+        return ShardFile(os.fspath(self._path), offset, size, self._hash.hexdigest(), self.rows, shape, packed)
 
     def _shapes(self) -> tuple[tuple[int | None, ...], bytes]:
         if len(self._runs) == 1 and self._runs[0][1]:
@@ -113,7 +113,7 @@ class FieldWriter:
 
     def __init__(self, stem: Path, format: Format, dtype: str) -> None:
         self._stem, self._format, self._dtype = stem, format, dtype
-        self._parts: list[Part] = []
+        self._parts: list[ShardFile] = []
         self._shard: ShardWriter | None = None
         self._shard_rows = 0
 
@@ -129,7 +129,7 @@ class FieldWriter:
             if self._shard.rows == self._shard_rows:
                 self.finish()
 
-    def finish(self) -> list[Part]:
+    def finish(self) -> list[ShardFile]:
         if self._shard:
             self._parts.append(self._shard.finish(self._shard_rows if self._parts else self._shard.rows))
             self._shard = None

@@ -23,7 +23,7 @@ _MOST_BYTES = 64 << 20
 Labels = dict[str, str]  # A digest of the class numbers, and of what each of a table's fields was fitted to.
 
 
-class Record(sealed.Sealed, frozen=True, kw_only=True):
+class SplitsRecord(sealed.Sealed, frozen=True, kw_only=True):
     labels: dict[str, Labels]  # By split.
     committed: dict[str, str] = {}  # Generations that are current, though their splits' root manifests may lag.
 
@@ -32,7 +32,7 @@ def record_folder(split: Files) -> Files:
     return split.relative(f"../{FOLDER}")
 
 
-def read_record(split: Files) -> Record | None:
+def read_record(split: Files) -> SplitsRecord | None:
     """The record beside a split, if there is one."""
     folder = record_folder(split)
     try:
@@ -44,17 +44,17 @@ def read_record(split: Files) -> Record | None:
     if not sealed.is_sealed(data):
         raise Damaged.at(folder.place(RECORD), "fails its checksum")
     sealed.check_limits(data, folder.place(RECORD))
-    return msgspec.structs.replace(sealed.decode(data, Record, folder.place(RECORD)), checksum=None)
+    return msgspec.structs.replace(sealed.decode(data, SplitsRecord, folder.place(RECORD)), checksum=None)
 
 
-def sound_record(split: Files) -> Record | None:
+def sound_record(split: Files) -> SplitsRecord | None:
     """As `read_record`, for a build, which replaces a damaged one."""
     with contextlib.suppress(Damaged):
         return read_record(split)
     return None
 
 
-def committed(split: Files, record: Record | None) -> Manifest | None:
+def committed(split: Files, record: SplitsRecord | None) -> Manifest | None:
     """The generation that the record has made current, if a build stopped before the split itself said so."""
     name = record.committed.get(split.name) if record else None
     return read_twin(split, name) if name else None

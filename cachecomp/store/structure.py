@@ -45,7 +45,7 @@ class Layout(msgspec.Struct, frozen=True):
         return str(outline(self.node, lambda name: f"{ranks[name]}-d {self.leaves[name]}")).replace("'", "")
 
 
-def dissect(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
+def flatten_sample(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
     """A value's layout, with fields named after `name`, and an array for each field.
 
     Each PIL image is followed by a field for its `info`, which the layout's node does not name.
@@ -96,7 +96,7 @@ def _open(value: Any) -> tuple[Group, Sequence[Any]] | None:
     return None
 
 
-def close(group: Group, members: Sequence[Any]) -> Any:
+def unflatten_sample(group: Group, members: Sequence[Any]) -> Any:
     """The value that a group of these members stands for."""
     match group.type:
         case "tuple":
@@ -146,7 +146,7 @@ def builder(node: Node, field: Callable[[str], Callable[[int], Any]]) -> Callabl
     if node.type == "tuple" and len(members) == 2:  # By far the most usual, and a third quicker this way.
         first, second = members
         return lambda row: (first(row), second(row))
-    return lambda row: close(node, [member(row) for member in members])
+    return lambda row: unflatten_sample(node, [member(row) for member in members])
 
 
 def outline(node: Node, field: Callable[[str], Any]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cachecomp.store.files import Damaged, Files, make_way
-from cachecomp.store.manifest import Field, Manifest, Shard
+from cachecomp.store.manifest import FieldRecord, Manifest, Shard
 
 METADATA = "zarr.json"
 _MOST_BYTES = 1 << 16
@@ -49,7 +49,7 @@ def metadata(manifest: Manifest, file_size: Callable[[Shard], int | None]) -> di
     return {posixpath.join(folder, METADATA): json.dumps(node, indent=2).encode() for folder, node in nodes.items()}
 
 
-def _array(manifest: Manifest, field: Field, shape: list[int], chunk_shape: list[int]) -> dict[str, Any]:
+def _array(manifest: Manifest, field: FieldRecord, shape: list[int], chunk_shape: list[int]) -> dict[str, Any]:
     codecs: list[dict[str, Any]] = [{"name": "bytes"}]
     if field.itemsize > 1:
         codecs[0]["configuration"] = {"endian": "little"}

@@ -13,7 +13,7 @@ from scipy import stats
 
 from cachecomp.batch import images as module
 from cachecomp.steps.recognise import flatten
-from tests.steps.forms.oracle import (
+from tests.steps.batched.oracle import (
     APIS,
     MEAN,
     STD,
@@ -275,12 +275,12 @@ def test_a_sample_that_torchvision_refuses_raises_the_same_error(kind, make, api
 def test_it_runs_without_torchvision_and_leaves_the_generators_alone():
     script = """
 import pickle, random, sys, numpy as np, torch
-from cachecomp.batch.images import Draws, ImageProgram, Leaf, Rows
+from cachecomp.batch.images import CounterRng, ImageProgram, Leaf, Rows
 states = lambda: pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
 before, image = states(), np.zeros((3, 40, 40), np.uint8)
 program = ImageProgram(pickle.load(sys.stdin.buffer), Leaf("pil", "uint8"), 3, (40, 40))
 rows = Rows(np.array([image.ctypes.data], np.uint64), np.array([image.shape]))
-program.run(rows, Draws(0, np.arange(1)), lambda shape, dtype: torch.empty(shape, dtype=dtype))
+program.run(rows, CounterRng(0, np.arange(1)), lambda shape, dtype: torch.empty(shape, dtype=dtype))
 print(program.taken, states() == before, {"torchvision"} & set(sys.modules))
 """
     steps = pickle.dumps(flatten(v2.Compose(EVERYTHING)))

@@ -14,8 +14,8 @@ from cachecomp.batch import selfcheck
 from cachecomp.steps.lowering import Lowering
 from cachecomp.steps.recognise import flatten
 from cachecomp.store.leaf import Leaf
-from tests.steps.forms.oracle import MEAN, STD, pictures, program_for, v1, v2
-from tests.steps.forms.test_table import TABLE
+from tests.steps.batched.oracle import MEAN, STD, pictures, program_for, v1, v2
+from tests.steps.batched.test_table import TABLE
 from tests.support import assert_serves, run_python
 
 

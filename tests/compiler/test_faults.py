@@ -57,10 +57,10 @@ def test_a_kill_at_any_moment_leaves_the_old_cache_or_the_new(root, tmp_path, fo
 
 def test_the_next_build_resumes_losing_only_the_shard_in_flight(root, tmp_path, decoded):
     def die_in_the_third_shard():
-        from cachecomp.compiler.producer import Producer
+        from cachecomp.compiler.encode import SampleEncoder
 
-        calls, row = collections.Counter(), Producer._row
-        Producer._row = lambda *args: os.kill(os.getpid(), 9) if calls.update([1]) or calls[1] > 64 else row(*args)
+        calls, row = collections.Counter(), SampleEncoder._row
+        SampleEncoder._row = lambda *args: os.kill(os.getpid(), 9) if calls.update([1]) or calls[1] > 64 else row(*args)
         cachecomp.build(ImageFolder(root), tmp_path / "cache", workers=1)
 
     forked(die_in_the_third_shard).join()

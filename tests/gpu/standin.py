@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from cachecomp.kernels.cuda.driver import Refused
+from cachecomp.kernels.cuda.driver import DriverError
 from cachecomp.kernels.cuda.runtime import Cuda
 
 RUBBISH = 0xA5
@@ -79,11 +79,11 @@ class StandIn(Cuda):
         self._blocks, self._users, self._freed = {}, {}, collections.deque()
         self._owner = os.getpid(), threading.get_ident()
 
-    def _check(self, aside=None):
+    def _check(self, side_stream=None):
         assert os.getpid() == self._owner[0], "CUDA was used in a forked child"
-        if aside is not None:
+        if side_stream is not None:
             assert threading.get_ident() == self._owner[1], "work was queued by a prefetch thread"
-            assert aside == (self.current is self.side), "the wrong stream is current"
+            assert side_stream == (self.current is self.side), "the wrong stream is current"
             self._reuse()
 
     def _block(self, size):
@@ -125,7 +125,7 @@ class StandIn(Cuda):
         assert address % mmap.PAGESIZE == size % mmap.PAGESIZE == 0 < size and address not in self.registered
         self.registrations_left -= 1
         if self.registrations_left < 0:
-            raise Refused("the driver refused to pin the cache")
+            raise DriverError("the driver refused to pin the cache")
         self.registered[address] = block = self._block(size)
         ctypes.memmove(block.ctypes.data, address, size)
         return block.ctypes.data
@@ -147,28 +147,28 @@ class StandIn(Cuda):
         finally:
             self.current = before
 
-    def aside(self):
+    def side_stream(self):
         return self.on(self.side)
 
     def consumer(self):
         return id(self.current)
 
     def hand_over(self, done, tensors):
-        self._check(aside=False)
+        self._check(side_stream=False)
         self.current.add(done.synchronize)
         for tensor in tensors:
             if tensor.numel():
                 self._users[tensor.untyped_storage().data_ptr()].add(self.current)
         return Mark(self.current)
 
-    def mark(self):
+    def record_event(self):
         return Mark(self.side)
 
     def holds(self, tensor):
         return tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() in self._blocks
 
     def empty(self, shape, dtype):
-        self._check(aside=True)
+        self._check(side_stream=True)
         if (size := math.prod(shape) * dtype.itemsize) > self.free:
             raise torch.OutOfMemoryError("CUDA out of memory")
         block = self._block(size or 16)
@@ -178,7 +178,7 @@ class StandIn(Cuda):
         return torch.from_numpy(lent).view(dtype)[: math.prod(shape)].view(shape).detach()
 
     def copy(self, target, pinned):
-        self._check(aside=True)
+        self._check(side_stream=True)
         if self.holds(pinned):
             pinned = self.borrowed(pinned)
         else:
@@ -192,7 +192,7 @@ class StandIn(Cuda):
         return target
 
     def launch(self, call, count, *arguments):
-        self._check(aside=True)
+        self._check(side_stream=True)
         self.launches.append(call.name)
         assert all(each.is_contiguous() for each in arguments if torch.is_tensor(each))
         arguments = [self.borrowed(each) if torch.is_tensor(each) else each for each in arguments]

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from torchvision import transforms as T
 
 import cachecomp
-from cachecomp.batch.routes import Route
+from cachecomp.batch.cuda.transfer import StagedTransfer
 from cachecomp.kernels.cuda import jobs, runtime
-from cachecomp.kernels.ops import View
+from cachecomp.kernels.ops import CropResize
 from tests.gpu.standin import StandIn
 from tests.kernels.cpu.test_view import noise, pad_modes, reference, rows_of, view_of
 from tests.support import TRAIN
@@ -17,9 +17,9 @@ from tests.support import TRAIN
 def check(gpu, images, view, channels_last=False):
     cuda, rows, channels, size = gpu.cuda, rows_of(images), len(images[0]), tuple(view.window[0, 2:].tolist())
     spans = jobs.box_rows(rows.addresses.view(np.int64), rows.shapes, view, channels)
-    spans, bases = Route(cuda).bring(spans, [(0, len(images))])
+    spans, bases = StagedTransfer(cuda).transfer(spans, [(0, len(images))])
     call, *tables = jobs.view_jobs(spans, rows.shapes, view, None, [], size, channels_last)
-    with cuda.aside():
+    with cuda.side_stream():
         out = cuda.empty(
             (len(images), *size, channels) if channels_last else (len(images), channels, *size), torch.uint8
         )
@@ -53,7 +53,7 @@ def test_the_two_passes_come_in_pillows_order(gpu, shape, size):
 
 @pytest.mark.parametrize("box", [(-1, 0, 4, 4), (0, 1, 4, 4), (0, 0, 0, 4)])
 def test_a_stray_box_never_reaches_the_device(box):
-    view = View(np.array([box]), np.array([(4, 4)]), np.array([(0, 0, 4, 4)]), np.zeros((1, 2), bool))
+    view = CropResize(np.array([box]), np.array([(4, 4)]), np.array([(0, 0, 4, 4)]), np.zeros((1, 2), bool))
     with pytest.raises(ValueError, match="inside the image"):
         jobs.box_rows(np.array([4096]), np.array([(3, 4, 4)]), view, 3)
 
@@ -63,7 +63,7 @@ def test_a_fetch_brings_whole_spans_of_any_alignment(gpu, channels, length):
     cuda, plane, count = gpu.cuda, length + 77, 10
     stored = noise((count * channels * plane + 256,), 1)
     starts = np.arange(count) * channels * plane + np.arange(count) * 7
-    with cuda.aside():
+    with cuda.side_stream():
         source = cuda.upload(cuda.pin(stored))
         spans = jobs.Spans(starts + source.data_ptr(), np.full(count, plane), np.full(count, length), channels)
         call, table, spans, (_, size) = jobs.fetch_jobs(spans, np.array([1, count - 1]))

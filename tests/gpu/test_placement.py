@@ -9,7 +9,7 @@ import cachecomp
 from cachecomp import CacheError, machine
 from cachecomp.kernels.cuda import driver
 from cachecomp.kernels.cuda.runtime import Cuda
-from cachecomp.loader import engine
+from cachecomp.loader import executors
 from tests.gpu.standin import StandIn
 from tests.support import EVAL, TRAIN, assert_same, run_python
 
@@ -70,8 +70,8 @@ def test_auto_pins_only_what_the_host_can_spare(standin, cache, size, monkeypatc
 
 
 def test_staging_prefetches_less_where_memory_is_short(standin, cache, monkeypatch):
-    aheads, prefetched = [], engine.Prefetcher
-    monkeypatch.setattr(engine, "Prefetcher", lambda *given: aheads.append(given[3]) or prefetched(*given))
+    aheads, prefetched = [], executors.Prefetcher
+    monkeypatch.setattr(executors, "Prefetcher", lambda *given: aheads.append(given[3]) or prefetched(*given))
     for room in (64 * GB, 1 << 20):
         monkeypatch.setattr(machine, "memory_room", lambda room=room: room)
         iter(loader(cache, "staged", num_workers=1, prefetch_factor=8))
@@ -91,7 +91,7 @@ def test_a_refused_registration_leaves_nothing_pinned(standin, cache, size, monk
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 def test_a_real_refusal_leaves_no_error_behind():
     torch.ones(1, device="cuda")
-    with pytest.raises(driver.Refused, match="CUDA_ERROR"):
+    with pytest.raises(driver.DriverError, match="CUDA_ERROR"):
         driver.register(0, 4096, 4096)  # Nothing is mapped there.
     assert torch.ones(4, device="cuda").sum().item() == 4
 
@@ -199,7 +199,7 @@ def test_the_driver_is_called_in_torchs_context_and_left_as_it_was(monkeypatch, 
     monkeypatch.setattr(driver, "_library", lambda: library)
     pinning = [("cuMemHostRegister_v2", address, 8 * GB, 10), ("cuMemHostGetDevicePointer_v2", address, 0)]
     if failing:
-        with pytest.raises(driver.Refused, match=f"{failing}: CUDA_ERROR_NOT_SUPPORTED"):
+        with pytest.raises(driver.DriverError, match=f"{failing}: CUDA_ERROR_NOT_SUPPORTED"):
             driver.register(1, address, 8 * GB)
         pinning = pinning[:1] if failing == pinning[0][0] else [*pinning, ("cuMemHostUnregister", address)]
     else:

@@ -12,7 +12,7 @@ from tests.support import assert_same
 
 
 class Lazy(data.Sampler):
-    """Draws from the global generator as it goes."""
+    """CounterRng from the global generator as it goes."""
 
     def __iter__(self):
         return (int(torch.randint(53, ())) for _ in range(30))
@@ -22,7 +22,7 @@ class Lazy(data.Sampler):
 
 
 class Eager(data.Sampler):
-    """Draws, and counts, each time that it is asked for an iterator."""
+    """CounterRng, and counts, each time that it is asked for an iterator."""
 
     asked = 0
 

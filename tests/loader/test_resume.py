@@ -8,7 +8,7 @@ from torch.utils import data
 from torchvision import transforms as T
 
 import cachecomp
-from cachecomp.batch.reader import Reader
+from cachecomp.batch.reader import BatchReader
 from tests.support import TRAIN, assert_same, run_python
 
 
@@ -125,8 +125,8 @@ def test_skipped_rows_are_not_read(numbers, monkeypatch):
     for _ in range(4):
         next(batches)
     loader.load_state_dict(loader.state_dict())
-    read, gather = [], Reader.gather
-    monkeypatch.setattr(Reader, "gather", lambda self, rows, *rest: read.extend(rows) or gather(self, rows, *rest))
+    read, gather = [], BatchReader.gather
+    monkeypatch.setattr(BatchReader, "gather", lambda self, rows, *rest: read.extend(rows) or gather(self, rows, *rest))
     list(loader)
     assert read == list(range(40, 53))
 

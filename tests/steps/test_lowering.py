@@ -4,7 +4,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from cachecomp.steps.draws import Draws
+from cachecomp.steps.counter_rng import CounterRng
 from cachecomp.steps.lowering import Lowering, treatments
 from cachecomp.steps.recognise import flatten
 from cachecomp.store.leaf import Leaf
@@ -77,5 +77,5 @@ def test_so_is_a_step_on_another_kind_of_image(leaf, channels, step):
 )
 def test_neighbouring_geometry_becomes_one_pass(steps):
     lowering = Lowering(flatten(v1.Compose(steps)), PIL, 3, None)
-    work = lowering.lower(np.array([[3, 32, 40], [3, 50, 33]]), Draws(0, np.arange(2)))
-    assert len(lowering.forms) == len(steps) and work.view and not work.stages
+    work = lowering.lower(np.array([[3, 32, 40], [3, 50, 33]]), CounterRng(0, np.arange(2)))
+    assert len(lowering.batched) == len(steps) and work.view and not work.stages

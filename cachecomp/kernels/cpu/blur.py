@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu.jit import helper, kernel, pointer
-from cachecomp.kernels.cpu.spare import spare
+from cachecomp.kernels.cpu.scratch import thread_scratch
 from cachecomp.kernels.ops import Blur, Floats, Ints, Rows
 
 Bytes = NDArray[np.uint8]
@@ -20,7 +20,7 @@ _REACH = 4.0  # Beyond so many sigmas, all the taps together move a pixel by les
 def blur(images: Rows, stage: Blur) -> None:
     down, across = stage.radius
     _, height, width = images.shapes.max(axis=0).tolist()
-    padded = spare("stage", (height + 2 * down) * (width + 2 * across))
+    padded = thread_scratch("stage", (height + 2 * down) * (width + 2 * across))
     sums = np.empty((2, _BAND + width + 2 * across), f32)
     _blur(
         images.addresses,

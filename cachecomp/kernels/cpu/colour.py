@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu.hue import shift_hue, shift_hue_as_pillow
 from cachecomp.kernels.cpu.jit import helper, kernel, pointer
-from cachecomp.kernels.cpu.spare import spare
+from cachecomp.kernels.cpu.scratch import thread_scratch
 from cachecomp.kernels.cpu.tones import autocontrast, equalize, posterize, solarize
 from cachecomp.kernels.ops import Arithmetic, Channels, Colour, Floats, Ints, Op, Rows
 
@@ -18,7 +18,7 @@ f32, i32, u64 = np.float32, np.int32, np.uint64
 
 
 def recolour(images: Rows, stage: Colour) -> None:
-    memory = spare("stage", int((images.shapes[:, 1] * images.shapes[:, 2]).max()))
+    memory = thread_scratch("stage", int((images.shapes[:, 1] * images.shapes[:, 2]).max()))
     if stage.arithmetic == Arithmetic.PILLOW:
         rounds = _pillow_rounds_blends()
     else:

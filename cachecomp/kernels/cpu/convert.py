@@ -12,7 +12,7 @@ from numba.core.registry import cpu_target
 from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu import simd
-from cachecomp.kernels.cpu.jit import lean_kernel
+from cachecomp.kernels.cpu.jit import no_alloc_kernel
 from cachecomp.kernels.cpu.simd import I8, I16, I32, I64, LINE, instructions, load, offset, store, typed, vector
 from cachecomp.kernels.ops import Conversion
 
@@ -102,7 +102,7 @@ def _blocks_writer(period: int) -> Any:
 _write_planar, _write_mixed = _blocks_writer(1), _blocks_writer(3)
 
 
-@lean_kernel
+@no_alloc_kernel
 def write_run(
     target: int,
     source: int,

@@ -42,12 +42,12 @@ def kernel(function: Function) -> Function:
     return _kept(function, nogil=True)
 
 
-def lean_kernel(function: Function) -> Function:
+def no_alloc_kernel(function: Function) -> Function:
     """A kernel that makes no arrays, and so is spared the atomic counting of references to them."""
     return _kept(function, nogil=True, _nrt=False)
 
 
-def brief_kernel(function: Function) -> Function:
+def gil_kernel(function: Function) -> Function:
     """A kernel that keeps the GIL, because winning it back could take far longer than the work."""
     return _kept(function)
 

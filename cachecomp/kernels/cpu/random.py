@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cachecomp.kernels.cpu.jit import brief_kernel, helper
+from cachecomp.kernels.cpu.jit import gil_kernel, helper
 from cachecomp.kernels.ops import Floats, Ints
 
 
@@ -17,7 +17,7 @@ def bits(key: Any, counter: Any) -> Any:
     return z ^ (z >> np.uint64(31))
 
 
-@brief_kernel
+@gil_kernel
 def fill_uniform(seed: np.uint64, places: Ints, out: Floats) -> None:
     """Column i of `out` becomes the start of the stream of sample `places[i]`, as numbers in [0, 1)."""
     epoch = bits(seed, 0)  # Mixed first, or seeds a multiple of the increment apart would share their streams.

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu.blend import EXACT, blend, roughen
-from cachecomp.kernels.cpu.jit import helper, lean_kernel, subroutine
+from cachecomp.kernels.cpu.jit import helper, no_alloc_kernel, subroutine
 from cachecomp.kernels.cpu.moves import copy_rows, transpose
 from cachecomp.kernels.cpu.simd import LANES, LINE, allocate, release, signed
 from cachecomp.kernels.cpu.taps import (
@@ -110,7 +110,7 @@ def resize(source: Pixels, rows: Axis, columns: Axis, how: Resizing, scratch: in
     return Pixels(result, channels, height * width, width, 1)
 
 
-@lean_kernel
+@no_alloc_kernel
 def _resize_window(
     pixels: NDArray[np.uint8],
     out: NDArray[np.uint8],

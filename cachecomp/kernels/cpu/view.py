@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu.convert import Formula, formula
-from cachecomp.kernels.cpu.jit import brief_kernel, helper, lean_kernel
+from cachecomp.kernels.cpu.jit import gil_kernel, helper, no_alloc_kernel
 from cachecomp.kernels.cpu.pages import fault_in
 from cachecomp.kernels.cpu.resample import Pixels, resize, scratch_bytes
 from cachecomp.kernels.cpu.simd import allocate, finish_streaming, release, signed
@@ -15,16 +15,16 @@ from cachecomp.kernels.cpu.window import (
     MIXING_BYTES,
     PAD_MODES,
     Cut,
-    Output,
+    OutputPlanes,
     shown_range,
     window_bytes,
     write_planes,
     write_window,
 )
-from cachecomp.kernels.ops import Conversion, Ints, Rows, View
+from cachecomp.kernels.ops import Conversion, CropResize, Ints, Rows
 
 Addresses = NDArray[np.uint64]
-Geometry = tuple[Ints, Ints, Ints, NDArray[np.bool_]]  # A View's box, size, window and flip.
+Geometry = tuple[Ints, Ints, Ints, NDArray[np.bool_]]  # A CropResize's box, size, window and flip.
 
 _STREAM_FROM = 8 << 20  # Output bytes beyond which the CPU's caches would not keep them anyway.
 _LARGEST_AHEAD = 1 << 20  # Bytes of a plane beyond which a prefetched sample would not stay in them either.
@@ -40,7 +40,7 @@ _FAULTS = (
 
 
 def gather(
-    rows: Rows, view: View | None, out: Rows, conversion: Conversion | None = None, channels_last: bool = False
+    rows: Rows, view: CropResize | None, out: Rows, conversion: Conversion | None = None, channels_last: bool = False
 ) -> None:
     """Write each image of `rows`, seen through `view` and converted, to its place in `out`.
 
@@ -81,7 +81,7 @@ def _plain(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) ->
     return array if array.dtype is dtype and array.flags.carray else np.array(array, dtype, order="C")
 
 
-@brief_kernel
+@gil_kernel
 def _survey(shapes: Ints, out_shapes: Ints, geometry: Geometry | None, channels: int) -> tuple[int, int, int, bool]:
     """The first fault and its sample; else the number of levels to write, and whether anything is resized."""
     levels, resizes = 0, False
@@ -120,14 +120,14 @@ def _fault_in_rows(sources: Addresses, shapes: Ints, i: int, top: int, rows: int
 @helper
 def _output(
     target: int, pixels: int, stream: bool, sources: Addresses, shapes: Ints, i: int, top: int, rows: int
-) -> Output:
+) -> OutputPlanes:
     """An output that prefetches some rows of sample `i`."""
     width = shapes[i, 2]
     ahead = rows * width if rows * width <= _LARGEST_AHEAD else 0
-    return Output(signed(target), pixels, stream, signed(sources[i]) + top * width, shapes[i, 1] * width, ahead)
+    return OutputPlanes(signed(target), pixels, stream, signed(sources[i]) + top * width, shapes[i, 1] * width, ahead)
 
 
-@lean_kernel
+@no_alloc_kernel
 def _gather_whole(
     sources: Addresses, shapes: Ints, targets: Addresses, mixed: bool | None, how: Formula, stream: bool
 ) -> bool:
@@ -154,7 +154,7 @@ def _cut(geometry: Geometry, i: int, axis: int, mode: int) -> tuple[Cut, Axis]:
     return cut, Axis(box[i, 2 + axis], cut.size, first, wanted)
 
 
-@lean_kernel
+@no_alloc_kernel
 def _gather_views(
     sources: Addresses,
     shapes: Ints,

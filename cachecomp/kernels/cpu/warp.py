@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu.jit import helper, kernel, pointer
-from cachecomp.kernels.cpu.spare import spare
+from cachecomp.kernels.cpu.scratch import thread_scratch
 from cachecomp.kernels.ops import Bools, Floats, Ints, Rows, Warp
 
 Addresses = NDArray[np.uint64]
@@ -26,7 +26,7 @@ _BAND = 512  # Pixels of the result that are worked on at a time, at least.
 def warp(images: Rows, stage: Warp) -> None:
     """Each image must have room for its result."""
     _, height, width = images.shapes.max(axis=0).tolist()
-    packed = spare("stage", 4 * (height + 2 * _BORDER) * (width + 2 * _BORDER))
+    packed = thread_scratch("stage", 4 * (height + 2 * _BORDER) * (width + 2 * _BORDER))
     length = _BAND + int(stage.size[:, 1].max())
     common = images.addresses, images.shapes, stage.chosen, stage.matrix, stage.size, packed.ctypes.data
     fill = int.from_bytes(bytes(stage.fill), "little")

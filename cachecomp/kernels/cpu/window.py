@@ -16,7 +16,7 @@ _BAND = 4096  # Pixels that are arranged at a time: with all channels, they stay
 MIXING_BYTES = 4 * _BAND
 
 
-class Output(NamedTuple):
+class OutputPlanes(NamedTuple):
     """Where a sample goes, and what to prefetch meanwhile."""
 
     address: int
@@ -76,7 +76,7 @@ def window_bytes(width: int) -> int:
 
 @subroutine
 def write_planes(
-    out: Output, source: Pixels, done: int, count: int, mixed: bool | None, how: Formula, scratch: int
+    out: OutputPlanes, source: Pixels, done: int, count: int, mixed: bool | None, how: Formula, scratch: int
 ) -> None:
     """Convert `count` pixels that follow each other in each plane, to follow the `done` that are written."""
     size, channels = how[3].itemsize, source.channels
@@ -140,7 +140,7 @@ def _arrange(band: Pixels, source: Pixels, top: int, count: int, rows: Cut, colu
 
 @helper
 def write_window(
-    out: Output,
+    out: OutputPlanes,
     source: Pixels,
     rows: Cut,
     columns: Cut,

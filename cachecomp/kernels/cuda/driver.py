@@ -14,7 +14,7 @@ from typing import Any
 _MAPPED, _READ_ONLY = 2, 8
 
 
-class Refused(Exception):
+class DriverError(Exception):
     """A placement cannot be had. The message says why."""
 
 
@@ -25,7 +25,7 @@ def register(device: int, address: int, size: int) -> int:
         _call("cuMemHostRegister_v2", c_void_p(address), c_size_t(size), _MAPPED | _READ_ONLY)
         try:
             _call("cuMemHostGetDevicePointer_v2", byref(seen), c_void_p(address), 0)
-        except Refused:
+        except DriverError:
             _call("cuMemHostUnregister", c_void_p(address))
             raise
     return seen.value
@@ -56,7 +56,9 @@ def _call(name: str, *arguments: Any) -> None:
     if code := getattr(_library(), name)(*arguments):
         text = c_char_p()
         _library().cuGetErrorName(code, byref(text))
-        raise Refused(f"the driver refused to pin the cache ({name}: {text.value.decode() if text.value else code})")
+        raise DriverError(
+            f"the driver refused to pin the cache ({name}: {text.value.decode() if text.value else code})"
+        )
 
 
 @functools.cache
@@ -64,4 +66,4 @@ def _library() -> Any:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError as error:
-        raise Refused(f"pinning the cache needs NVIDIA's driver for Linux ({error})") from None
+        raise DriverError(f"pinning the cache needs NVIDIA's driver for Linux ({error})") from None

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cachecomp.kernels.cpu.jit import brief_kernel
+from cachecomp.kernels.cpu.jit import gil_kernel
 from cachecomp.kernels.cpu.taps import LONGEST_SIDE, resizing
 from cachecomp.kernels.cpu.window import PAD_MODES
 from cachecomp.kernels.cuda.weights import tabulate
-from cachecomp.kernels.ops import Bools, Conversion, Erase, Ints, View
+from cachecomp.kernels.ops import Bools, Conversion, CropResize, Erase, Ints
 
 LINE = 128  # The bus is fastest in whole lines of this many bytes.
 FILL = 256  # The entry of a table that follows those of the levels.
@@ -69,14 +69,14 @@ def copy_jobs(starts: Ints, size: int) -> tuple[Call, Ints]:
     return Call("copy", constants, -(-size // width), rows), starts // align
 
 
-def whole(shapes: Ints) -> View:
+def whole(shapes: Ints) -> CropResize:
     """The view that changes nothing."""
     size = shapes[:, 1:].copy()
     box = np.concatenate([np.zeros_like(size), size], axis=1)
-    return View(box, size, box, np.zeros((len(shapes), 2), np.bool_))
+    return CropResize(box, size, box, np.zeros((len(shapes), 2), np.bool_))
 
 
-def box_rows(addresses: Ints, shapes: Ints, view: View, channels: int) -> Spans:
+def box_rows(addresses: Ints, shapes: Ints, view: CropResize, channels: int) -> Spans:
     """The rows of each image that its box lies in. A stray box is refused here: on a GPU it would end the process."""
     spans = np.empty((3, len(addresses)), np.int64)
     if (i := _find_rows(addresses, shapes, view.box, view.size, spans)) >= 0:
@@ -88,7 +88,7 @@ def box_rows(addresses: Ints, shapes: Ints, view: View, channels: int) -> Spans:
 
 
 def view_jobs(
-    spans: Spans, shapes: Ints, view: View, conversion: Conversion | None, erases: Sequence[Erase],
+    spans: Spans, shapes: Ints, view: CropResize, conversion: Conversion | None, erases: Sequence[Erase],
     size: tuple[int, int], channels_last: bool,
 ) -> tuple[Call, Ints, NDArray[np.int32], NDArray[Any]]:  # fmt: skip
     """Also the taps and the table. `spans` says where the rows of each box lie, counted from the kernel's `base`."""
@@ -106,7 +106,8 @@ def view_jobs(
         how = resizing(view.filter, bool(view.exact))
         taps = tabulate(view.box, view.size, how.filter, how.order, jobs[:, TAPS:ERASES])
     constants = {
-        "CHANNELS": channels, "HEIGHT": height, "WIDTH": width, "MIXED": int(channels_last), "RESIZE": int(resizes),
+        "CHANNELS": channels, "HEIGHT": height, "WIDTH": width, "CHANNELS_LAST": int(channels_last),
+        "RESIZE": int(resizes),
         "PAD": PAD_MODES[view.pad_mode], "ERASES": len(erases), "ENTRIES": table.shape[1],
         "NOISY": int(any(erase.values.shape[1] > 1 for erase in erases)), "ROWS": _TILE[0], "COLUMNS": _TILE[1],
     }  # fmt: skip
@@ -117,7 +118,7 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-@brief_kernel
+@gil_kernel
 def _find_rows(addresses: Ints, shapes: Ints, box: Ints, size: Ints, spans: Ints) -> int:
     """Returns a sample whose box is stray, or -1."""
     for i in range(len(addresses)):
@@ -136,7 +137,7 @@ def _find_rows(addresses: Ints, shapes: Ints, box: Ints, size: Ints, spans: Ints
     return -1
 
 
-@brief_kernel
+@gil_kernel
 def _describe(
     jobs: Ints, starts: Ints, planes: Ints, shapes: Ints, box: Ints, size: Ints, window: Ints, flip: Bools
 ) -> bool:

@@ -119,11 +119,12 @@ def _erased(entry, erase, channel, y, x, NOISY: tl.constexpr):
 @triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["out"])
 def view(
     out, base, jobs, taps, table, first,
-    CHANNELS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, MIXED: tl.constexpr, RESIZE: tl.constexpr,
+    CHANNELS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    RESIZE: tl.constexpr,
     PAD: tl.constexpr, ERASES: tl.constexpr, NOISY: tl.constexpr, ENTRIES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Crop, resize, pad, flip, convert and erase a tile of ROWS by COLUMNS pixels. MIXED means channels last.
+    """Crop, resize, pad, flip, convert and erase a tile of ROWS by COLUMNS pixels. CHANNELS_LAST means channels last.
 
     Each value is one of its channel's ENTRIES in `table`: that of a level, of the fill, or of an erased pixel.
     """
@@ -146,7 +147,7 @@ def view(
         rows = image + top * stride
 
     for turn in range(CHANNELS):  # Either way, a warp writes values that are neighbours.
-        if MIXED:
+        if CHANNELS_LAST:
             column = (tile % across * CHANNELS + turn) * COLUMNS + lane
             channel, x = column % CHANNELS, column // CHANNELS
             written = out + (y * (WIDTH * CHANNELS) + column)

@@ -57,7 +57,7 @@ class Cuda:
     # For the consumer's thread.
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def side_stream(self) -> Iterator[None]:
         """Within, the device and its side stream are the current ones."""
         with torch.cuda.device(self.index):  # `torch.cuda.stream` alone would start a context on the device before.
             before = torch.cuda.current_stream(self.index)
@@ -71,7 +71,7 @@ class Cuda:
         """Names the current stream, quickly enough to be asked for every batch."""
         return torch.accelerator.current_stream(self.index).stream_id
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         """An event after all that the side stream has been given."""
         return self._side.record_event()
 
@@ -117,7 +117,7 @@ class Cuda:
     def no_kernels(self) -> str | None:
         """Why Triton cannot run here. It needs a C compiler, Python's headers and a recent card, so it is tried."""
         call, jobs = copy_jobs(np.zeros(1, np.int64), 16)
-        with self.aside():
+        with self.side_stream():
             out, base = self.empty((16,), torch.uint8), self.empty((16,), torch.uint8)
             uploaded = self.upload(self.pin(jobs))
             try:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.chunks import TextFile
-from cachecomp.sources.table.pieces import Piece
+from cachecomp.sources.table.pieces import CsvBlock
 from cachecomp.sources.table.spelling import quoted
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ EXACT_BELOW = 1e14  # From about here, a float64 may hide a fraction or a last d
 class Cells:
     file: TextFile
     names: Sequence[str]
-    piece: Piece
+    piece: CsvBlock
     rows: NDArray[np.int64]  # In the piece.
     texts: dict[int, "Strings"]
     numbers: dict[int, NDArray[np.float64]]  # NaN where a cell is not a plain number of modest size.

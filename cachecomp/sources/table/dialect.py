@@ -51,7 +51,7 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     dialect: Dialect
     header: Header
     header_line: int  # The last line above the rows, or 0 if they begin at once.
@@ -71,7 +71,7 @@ def is_used(delimiter: str, head: list[str]) -> bool:
     return sum(len(cells) > 1 for _, cells in rows) > len(rows) / 2
 
 
-def find_layout(file: TextFile, head: list[str], options: CsvOptions, wanted: Sequence[str]) -> Layout:
+def find_layout(file: TextFile, head: list[str], options: CsvOptions, wanted: Sequence[str]) -> CsvLayout:
     """`head` is the file's first lines. The header is the first row that holds the `wanted` columns."""
     quote = None if options.quote == "none" else options.quote or '"'
     tabs_first = ".tsv" in Path(file.name.lower()).suffixes
@@ -114,7 +114,7 @@ def find_layout(file: TextFile, head: list[str], options: CsvOptions, wanted: Se
     spaced = delimiter == " " or (delimiter != "\t" and _is_spaced(unspaced, header_line, width))
     if declared and not header_line:
         header_line = next(number for number, line in enumerate(head) if line.strip())
-    return Layout(Dialect(delimiter, quote, options.escape, spaced), header, header_line, width, repeats)
+    return CsvLayout(Dialect(delimiter, quote, options.escape, spaced), header, header_line, width, repeats)
 
 
 def _find_header(file: TextFile, views: dict[str, list[Row]], wanted: Sequence[str]) -> tuple[str, int, Header]:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.chunks import MAX_ROW_BYTES, Chunk, TextFile, line_ends
-from cachecomp.sources.table.dialect import Dialect, Layout
+from cachecomp.sources.table.dialect import CsvLayout, Dialect
 from cachecomp.sources.table.spelling import BOM, quoted
 
 _SPACE_BYTES = bytes([*range(0x21), *range(0x80, 0xC3), 0xE1, 0xE2, 0xE3])  # Of Unicode's spaces, in UTF-8.
@@ -26,13 +26,13 @@ Row = tuple[int, list[str]]  # The line on which it begins, and its cells.
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class CsvBlock:
     data: bytes
     lines: NDArray[np.int64]  # Where each row begins.
     dialect: Dialect
 
 
-def pieces(file: TextFile, layout: Layout, blank_rows: str | None, chunks: Iterator[Chunk]) -> Iterator[Piece]:
+def pieces(file: TextFile, layout: CsvLayout, blank_rows: str | None, chunks: Iterator[Chunk]) -> Iterator[CsvBlock]:
     body = (rest for whole in chunks if (rest := whole.after(layout.header_line)).count)
     tidier = _Tidier(file, layout, blank_rows)
     for chunk in body:
@@ -47,7 +47,7 @@ def pieces(file: TextFile, layout: Layout, blank_rows: str | None, chunks: Itera
     yield from tidier.rest()
 
 
-def _regular_rows(chunk: Chunk, layout: Layout) -> Piece | None:
+def _regular_rows(chunk: Chunk, layout: CsvLayout) -> CsvBlock | None:
     """The rows that end in the chunk, if there are any and Arrow may have them as they are."""
     dialect, data = layout.dialect, chunk.data
     if dialect.spaced or dialect.escape or dialect.delimiter == "\0" or layout.width > len(layout.header.names):
@@ -72,7 +72,7 @@ def _regular_rows(chunk: Chunk, layout: Layout) -> Piece | None:
         last_row = io.StringIO(data[bounds[-2] : bounds[-1]].decode(), newline="")
         if layout.repeats.may_be_title(next(dialect.reader(last_row))):
             return None
-    return Piece(data[: bounds[-1]], chunk.first_line + np.append(0, lasts[:-1] + 1), dialect)
+    return CsvBlock(data[: bounds[-1]], chunk.first_line + np.append(0, lasts[:-1] + 1), dialect)
 
 
 def _may_be_blank(data: bytes, starts: NDArray[np.intp], stops: NDArray[np.intp], dialect: Dialect) -> bool:
@@ -85,7 +85,7 @@ def _may_be_blank(data: bytes, starts: NDArray[np.intp], stops: NDArray[np.intp]
     return not all(data[start:stop].lstrip(doubtful) for start, stop in zip(starts, stops, strict=True))
 
 
-def explain(file: TextFile, layout: Layout, piece: Piece, cause: object) -> CacheError:
+def explain(file: TextFile, layout: CsvLayout, piece: CsvBlock, cause: object) -> CacheError:
     """The error for a piece that Arrow refused, with the line at fault."""
     if piece.dialect is layout.dialect:
         chunk = Chunk(piece.data, int(piece.lines[0]), line_ends(piece.data))
@@ -98,7 +98,7 @@ def explain(file: TextFile, layout: Layout, piece: Piece, cause: object) -> Cach
 
 
 class _Tidier:
-    def __init__(self, file: TextFile, layout: Layout, blank_rows: str | None) -> None:
+    def __init__(self, file: TextFile, layout: CsvLayout, blank_rows: str | None) -> None:
         self.file, self.layout, self.blank_rows = file, layout, blank_rows
         self.gap: int | None = None  # The first blank line of a file with one column.
         self._order: list[int] | None = None  # Where the columns are, below a header that has them in another order.
@@ -109,7 +109,7 @@ class _Tidier:
         """Whether the next rows depend on the last, however regular they are."""
         return bool(self.gap or self._order or self._held)
 
-    def pieces(self, first: Chunk, more: Iterator[Chunk]) -> Iterator[Piece]:
+    def pieces(self, first: Chunk, more: Iterator[Chunk]) -> Iterator[CsvBlock]:
         """Reads on into `more` until a row ends where a chunk does."""
         start, last = first.first_line, first.first_line + first.count - 1
 
@@ -141,7 +141,7 @@ class _Tidier:
             if rows:
                 yield _piece(rows)
 
-    def rest(self) -> Iterator[Piece]:
+    def rest(self) -> Iterator[CsvBlock]:
         """The rows that were held back when the file ended."""
         rows: list[Row] = []
         self._release(len(self._held), rows)
@@ -230,9 +230,9 @@ class _Tidier:
         return cells
 
 
-def _piece(rows: list[Row]) -> Piece:
+def _piece(rows: list[Row]) -> CsvBlock:
     data = b"".join(_written(cells) for _, cells in rows)
-    return Piece(data, np.array([line for line, _ in rows]), Dialect(",", '"'))
+    return CsvBlock(data, np.array([line for line, _ in rows]), Dialect(",", '"'))
 
 
 def _written(cells: list[str]) -> bytes:

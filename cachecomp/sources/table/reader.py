@@ -19,10 +19,10 @@ from cachecomp.errors import CacheError
 from cachecomp.machine import cores
 from cachecomp.sources.table.cells import Cells
 from cachecomp.sources.table.chunks import Chunk, TextFile
-from cachecomp.sources.table.dialect import Layout, find_layout
+from cachecomp.sources.table.dialect import CsvLayout, find_layout
 from cachecomp.sources.table.header import asked
-from cachecomp.sources.table.pieces import Piece, explain, pieces
-from cachecomp.sources.table.selection import Selection
+from cachecomp.sources.table.pieces import CsvBlock, explain, pieces
+from cachecomp.sources.table.row_filter import RowFilter
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Label, Multilabel, Number
 from cachecomp.sources.table.spelling import decimal_marks
 from cachecomp.sources.table.vocabulary import name_of
@@ -30,7 +30,7 @@ from cachecomp.sources.table.vocabulary import name_of
 _MAX_THREADS = 4  # The calling thread cannot keep up with more.
 
 
-class Reader:
+class CsvReader:
     def __init__(self, fields: dict[str, FieldSpec], options: CsvOptions, folder: Path) -> None:
         self.all_fields, self.options = fields, options
         self.fields = {name: spec for name, spec in fields.items() if name not in options.omit}
@@ -57,7 +57,7 @@ class Reader:
         return self.file.head()
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> CsvLayout:
         wanted = [name for spec in self.fields.values() for name in asked(spec)] + self._selecting_names()
         return find_layout(self.file, self.head.lines(), self.options, list(dict.fromkeys(wanted)))
 
@@ -76,7 +76,7 @@ class Reader:
         rows = self._head_rows()
         start, stop = self.options.part or (0, 1)
         scale = (stop - start) * self.file.path.stat().st_size / max(1, self.head.stored)
-        for column, condition in Selection(self.options, self.layout, lambda _: ()).where.items():
+        for column, condition in RowFilter(self.options, self.layout, lambda _: ()).where.items():
             test = cache(condition.test)
             rows = [row for row in rows if test(row[column])] or rows  # A sorted file may have none so early.
         return rows, scale
@@ -113,18 +113,18 @@ class Reader:
 
     def cells(self, texts: Iterable[int], numbers: Iterable[int]) -> Iterator[Cells]:
         """One pass over the selected rows, parsed a few pieces ahead."""
-        from cachecomp.sources.table.engine import Engine, Refused
+        from cachecomp.sources.table.arrow_parser import ArrowCsvParser, ParseError
 
         layout, decimal = self.layout, self._decimal
-        selection = Selection(self.options, layout, self._names_in)
+        selection = RowFilter(self.options, layout, self._names_in)
         as_text, as_number = sorted({*texts, *selection.texts}), sorted({*numbers, *selection.numbers})
         threads = min(cores(), _MAX_THREADS)
-        engine = Engine(layout.width, decimal, as_text, as_number)
+        engine = ArrowCsvParser(layout.width, decimal, as_text, as_number)
 
-        def parse(piece: Piece) -> Cells:
+        def parse(piece: CsvBlock) -> Cells:
             try:
                 columns = engine.read(piece)
-            except Refused as cause:
+            except ParseError as cause:
                 raise explain(self.file, layout, piece, cause) from None
             stated = self.options.decimal is not None
             return Cells(self.file, layout.header.names, piece, np.arange(len(piece.lines)), *columns, decimal, stated)

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.table.cells import Cells
 from cachecomp.sources.table.fields.classes import CategoryField, ClassField, LabelField, MultilabelField
-from cachecomp.sources.table.fields.field import SPELLINGS, Field, Fitted
+from cachecomp.sources.table.fields.field import SPELLINGS, Fitted, TableField
 from cachecomp.sources.table.fields.numbers import NumberField, PixelField
 from cachecomp.sources.table.fields.texts import TextField, TokenField, Tokenizer
 from cachecomp.sources.table.header import asked, is_pattern
 from cachecomp.sources.table.numbering import Numbering
-from cachecomp.sources.table.reader import Reader
+from cachecomp.sources.table.reader import CsvReader
 from cachecomp.sources.table.spec import Category, CsvOptions, FieldSpec, Image, Label, Multilabel, Number, Text
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
@@ -47,8 +47,8 @@ class Table:
     ) -> None:
         self._followed = dict(followed or {})
         self._folder = Path(folder).absolute()
-        self._reader = Reader(fields, split, self._folder)
-        self._fit_reader = self._reader if split == fit_on else Reader(fields, fit_on, self._folder)
+        self._reader = CsvReader(fields, split, self._folder)
+        self._fit_reader = self._reader if split == fit_on else CsvReader(fields, fit_on, self._folder)
         self._tokenizers = {
             name: Tokenizer(spec.tokenizer, self._folder)
             for name, spec in self._reader.fields.items()
@@ -181,7 +181,7 @@ class Table:
         }
 
     @cached_property
-    def _fields(self) -> dict[str, Field]:
+    def _fields(self) -> dict[str, TableField]:
         names = {name: self._pattern_names.get(name) or self._reader.names(name) for name in self._specs}
         return {
             name: self._bind(name, self._reader, names[name])
@@ -189,7 +189,7 @@ class Table:
             if not _has_paths(spec)
         }
 
-    def _bind(self, name: str, reader: Reader, names: list[str]) -> Field:
+    def _bind(self, name: str, reader: CsvReader, names: list[str]) -> TableField:
         bound = name, [reader.layout.header.find(column) for column in names], names
         match spec := self._specs[name]:
             case Number():
@@ -230,7 +230,7 @@ class Table:
         return fitted
 
 
-def _read(reader: Reader, fields: Iterable[Field]) -> Iterator[Cells]:
+def _read(reader: CsvReader, fields: Iterable[TableField]) -> Iterator[Cells]:
     columns: dict[bool, list[int]] = {False: [], True: []}
     for field in fields:
         columns[field.numeric] += field.columns

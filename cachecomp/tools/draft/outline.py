@@ -9,7 +9,7 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.dialect import Dialect, is_used, without_sep_lines
-from cachecomp.sources.table.reader import Reader
+from cachecomp.sources.table.reader import CsvReader
 from cachecomp.sources.table.repeats import Repeats
 from cachecomp.sources.table.spec import CsvOptions
 from cachecomp.sources.table.spelling import INTEGER, MISSING, NUMERAL
@@ -26,7 +26,7 @@ def outline(path: Path, encoding: str) -> tuple[dict[str, Any], list[str]]:
     except ValueError as error:
         raise CacheError(f"{error}.") from None
     try:
-        head = Reader({}, options, path.parent).head.lines()
+        head = CsvReader({}, options, path.parent).head.lines()
     except CacheError as error:
         hint = " `cachecomp init` takes it as --encoding; for images, name their folder." * ("`encoding`" in str(error))
         raise CacheError(f"{error}{hint}") from None

@@ -13,7 +13,7 @@ import numpy as np
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.cells import Cells
 from cachecomp.sources.table.header import Header
-from cachecomp.sources.table.reader import Reader
+from cachecomp.sources.table.reader import CsvReader
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Text
 from cachecomp.sources.table.spelling import MISSING, decimal_marks, quoted, read_number
 from cachecomp.sources.table.vocabulary import name_of
@@ -99,7 +99,7 @@ def _number(text: str, decimal: str) -> float:
     return math.nan if number is None else float(number)
 
 
-def _look_for_codes(reader: Reader, columns: list[Column], decimal: str) -> None:
+def _look_for_codes(reader: CsvReader, columns: list[Column], decimal: str) -> None:
     """Reading a column as numbers loses its spellings, so they are looked at first, in the whole file."""
     seen: dict[int, set[str]] = {column.place: set() for column in columns}
     for cells in reader.cells(texts=list(seen), numbers=()) if columns else ():
@@ -125,7 +125,7 @@ def survey(path: Path, keys: dict[str, Any], names: list[str]) -> tuple[Header, 
     if not usable:
         raise CacheError(f"{path.name}: no column has a name of its own. Rename them in the header.")
     fields: dict[str, FieldSpec] = {name: Text(column=name) for name in usable.values()}
-    rows = Reader(fields, CsvOptions(csv=path.name, **keys), path.parent).sample()[0][:_SAMPLE_ROWS]
+    rows = CsvReader(fields, CsvOptions(csv=path.name, **keys), path.parent).sample()[0][:_SAMPLE_ROWS]
     columns = [Column(name, place, [row[place].strip() for row in rows]) for place, name in usable.items()]
     proven, doubtful = decimal_marks(text for column in columns for text in set(column.sample))
     commas = proven == {","} or (not proven and "," in (doubtful or "") and keys.get("delimiter") == ";")
@@ -135,7 +135,7 @@ def survey(path: Path, keys: dict[str, Any], names: list[str]) -> tuple[Header, 
         # Codes such as 007 are no quantities.
         words = (n for text, n in texts.items() if math.isinf(_number(text, decimal)) or re.match(r"0\d", text))
         column.numeric = sum(words) <= texts.total() // 20 and not column.named_as_id
-    reader = Reader(fields, CsvOptions(csv=path.name, decimal=decimal, **keys), path.parent)
+    reader = CsvReader(fields, CsvOptions(csv=path.name, decimal=decimal, **keys), path.parent)
     _look_for_codes(reader, [column for column in columns if column.numeric], decimal)
     places = {numeric: [each.place for each in columns if each.numeric == numeric] for numeric in (False, True)}
     for cells in reader.cells(texts=places[False], numbers=places[True]):

@@ -14,7 +14,7 @@ from PIL import Image
 from cachecomp.kernels.cpu import convert
 from cachecomp.kernels.cpu import view as kernels
 from cachecomp.kernels.cpu.view import gather
-from cachecomp.kernels.ops import Conversion, Rows, View
+from cachecomp.kernels.ops import Conversion, CropResize, Rows
 
 MEAN, STD = (0.485, 0.456, 0.406, 0.5), (0.229, 0.224, 0.225, 0.5)
 FILL = (7, 130, 255, 41)
@@ -54,7 +54,7 @@ def conversion_of(dtype, channels=3, divide=True, mean=MEAN, std=STD):
 
 def view_of(samples, **options):
     box, size, window, flip = (np.array(part) for part in zip(*samples, strict=True))
-    return View(box, size, window, flip, fill=FILL, **options)
+    return CropResize(box, size, window, flip, fill=FILL, **options)
 
 
 def reference(image, view, i):

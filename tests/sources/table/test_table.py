@@ -10,7 +10,7 @@ import torch
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table import table as table_module
-from cachecomp.sources.table.reader import Reader
+from cachecomp.sources.table.reader import CsvReader
 from cachecomp.store.leaf import Leaf
 
 PLAIN = {"x": {"type": "number", "column": "a"}}
@@ -22,8 +22,8 @@ TRAIN = {"csv": "train.csv"}
 @pytest.fixture
 def passes(monkeypatch):
     """The name of the file for each pass over one."""
-    names, cells = [], Reader.cells
-    monkeypatch.setattr(Reader, "cells", lambda self, *a, **k: names.append(self.file.name) or cells(self, *a, **k))
+    names, cells = [], CsvReader.cells
+    monkeypatch.setattr(CsvReader, "cells", lambda self, *a, **k: names.append(self.file.name) or cells(self, *a, **k))
     monkeypatch.setattr(table_module, "_fits", {})
     return names
 

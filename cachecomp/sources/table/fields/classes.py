@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.table.cells import EXACT_BELOW, Cells
-from cachecomp.sources.table.fields.field import SPELLINGS, Field, Fit, Fitted
+from cachecomp.sources.table.fields.field import SPELLINGS, Fit, Fitted, TableField
 from cachecomp.sources.table.numbering import Numbering
 from cachecomp.sources.table.spec import Category, Label, Multilabel
 from cachecomp.sources.table.spelling import MISSING, NUMERAL, fold, quoted
@@ -39,7 +39,9 @@ def _listing(names: list[str]) -> Fitted:
 class _Census:
     """How often each name occurs in a column, and the line on which it first does."""
 
-    def __init__(self, field: Field, names_in: Callable[[str], Iterable[str]], conclude: Callable[["_Census"], Fitted]):
+    def __init__(
+        self, field: TableField, names_in: Callable[[str], Iterable[str]], conclude: Callable[["_Census"], Fitted]
+    ):
         self._field, self._names_in, self._conclude = field, names_in, conclude
         self.counts: Counter[str] = Counter()
         self._lines: dict[str, int] = {}
@@ -82,7 +84,7 @@ class _Census:
         return _in_order(self.counts)
 
 
-class ClassField(Field):
+class ClassField(TableField):
     """`followed` is the numbering of a fit split that is no table."""
 
     def __init__(
@@ -243,7 +245,7 @@ class MultilabelField(ClassField):
         return {self.name: Block(hot)}
 
 
-class CategoryField(Field):
+class CategoryField(TableField):
     def __init__(
         self, name: str, columns: Sequence[int], names: Sequence[str], spec: Category, texts_in: TextsIn
     ) -> None:

@@ -16,7 +16,7 @@ class Fit(Protocol):
     def result(self) -> Fitted: ...
 
 
-class Field:
+class TableField:
     """A field, bound to the columns of one file."""
 
     numeric = False  # Whether it reads `Cells.numbers` rather than `Cells.texts`.

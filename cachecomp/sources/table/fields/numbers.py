@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.cells import EXACT_BELOW, Cells
-from cachecomp.sources.table.fields.field import Field, Fit, Fitted
+from cachecomp.sources.table.fields.field import Fit, Fitted, TableField
 from cachecomp.sources.table.fields.statistics import Floats, Medians, Moments
 from cachecomp.sources.table.spec import Image, Number
 from cachecomp.sources.table.spelling import read_number
 from cachecomp.store.block import Block
 
 
-class NumberField(Field):
+class NumberField(TableField):
     numeric = True
     if_missing = "is a missing value. Fill it in, or give the field `missing`: mean, median, nan or a number."
     if_unfit = "Correct the cell, or give the field another `dtype`."

@@ -10,7 +10,7 @@ import xxhash
 
 from cachecomp.errors import CacheError, import_extra
 from cachecomp.sources.table.cells import Cells
-from cachecomp.sources.table.fields.field import Field, Fitted
+from cachecomp.sources.table.fields.field import Fitted, TableField
 from cachecomp.store.block import Block
 
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
@@ -71,12 +71,12 @@ def _from_hub(name: str) -> bytes:
         ) from error
 
 
-class TextField(Field):
+class TextField(TableField):
     def blocks(self, cells: Cells, fitted: Fitted) -> dict[str, Block]:
         return {self.name: cells.texts[self.columns[0]].block()}
 
 
-class TokenField(Field):
+class TokenField(TableField):
     def __init__(self, name: str, columns: Sequence[int], names: Sequence[str], tokenizer: Tokenizer, length: int):
         super().__init__(name, columns, names)
         self._compiled, self._length = tokenizer.compile(length), length

@@ -1,0 +1,1 @@
+"""Makes batches on a GPU."""

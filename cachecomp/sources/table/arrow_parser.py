@@ -1,0 +1,99 @@
+"""Arrow's CSV reader, which turns a piece into columns. Unlike polars, it still works in a process that was forked."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import compute, csv
+
+from cachecomp.sources.table.cells import EXACT_BELOW
+from cachecomp.sources.table.pieces import CsvBlock
+from cachecomp.sources.table.spelling import MISSING
+from cachecomp.sources.table.strings import Strings
+
+Columns = tuple[dict[int, Strings], dict[int, NDArray[np.float64]], dict[int, Strings]]
+
+
+class ParseError(Exception):
+    """Arrow could not read a piece, or did not find its rows."""
+
+
+class ArrowCsvParser:
+    """Reads the pieces of one pass, on any number of threads."""
+
+    def __init__(self, width: int, decimal: str, texts: Sequence[int], numbers: Sequence[int]) -> None:
+        self._names = list(map(str, range(width)))
+        self._decimal, self._texts, self._numbers = decimal, texts, numbers
+        self._plain = frozenset(numbers) - set(texts)  # All numbers or gaps, so far.
+        self._gaps = frozenset({""})  # As spelt so far. Each slows Arrow down.
+        # What Arrow takes for a finite number, so that a cell means the same whichever way it is read.
+        self._numeral = rf"^[ \t]*[+-]?([0-9]+[{decimal}]?[0-9]*|[{decimal}][0-9]+)([eE][+-]?[0-9]+)?[ \t]*$"
+
+    def read(self, piece: CsvBlock) -> Columns:
+        """The `texts`, `numbers` and `leftovers` of Cells."""
+        if plain := self._plain:
+            with suppress(ParseError):  # Faster, but one word stops it.
+                return self._columns(piece, plain)
+        texts, numbers, leftovers = self._columns(piece, ())
+        for column in plain.intersection(leftovers):
+            odd, _ = leftovers[column][np.isnan(numbers[column])].distinct()
+            if MISSING.issuperset(map(str.lower, odd)):
+                self._gaps |= set(odd)
+            else:
+                self._plain -= {column}
+        return texts, numbers, leftovers
+
+    def _columns(self, piece: CsvBlock, plain: Collection[int]) -> Columns:
+        worded = [*self._texts, *{*self._numbers}.difference(self._texts, plain)]
+        batch = self._parse(piece, dict.fromkeys(plain, pa.float64()) | dict.fromkeys(worded, pa.string()))
+        strings = {column: Strings(batch.column(index)) for index, column in enumerate(worded, len(plain))}
+        mixed = [column for column in self._numbers if column not in plain]
+        cells = pa.concat_arrays([strings[column].array for column in mixed] or [Strings.empty(0).array])
+        numbers = dict(zip(mixed, self._cast(cells).reshape(len(mixed), len(batch)), strict=True))
+        leftovers = {column: strings[column] for column, values in numbers.items() if np.isnan(values).any()}
+        if plain:
+            values = np.asarray(batch.select(range(len(plain))).to_tensor(null_to_nan=True, row_major=False)).T
+            numbers |= zip(plain, values, strict=True)
+            exact = (values.min(axis=1) > -EXACT_BELOW) & (values.max(axis=1) < EXACT_BELOW)
+            for index, column in enumerate(plain):
+                if not exact[index]:
+                    if np.count_nonzero(np.abs(values[index]) < EXACT_BELOW) + batch[index].null_count < len(batch):
+                        raise ParseError("the text of a number is needed")
+                    leftovers[column] = Strings.empty(len(batch))
+        return {column: strings[column] for column in self._texts}, numbers, leftovers
+
+    def _parse(self, piece: CsvBlock, types: dict[int, Any]) -> Any:
+        delimiter, quote = piece.dialect.delimiter, piece.dialect.quote
+        quoted = bool(quote and quote.encode() in piece.data)  # Looking out for quotes slows Arrow down.
+        named = {str(column): kind for column, kind in (types or {0: pa.string()}).items()}
+        try:
+            table = csv.read_csv(
+                pa.py_buffer(piece.data),
+                # One block, since Arrow loses half of a quoted CRLF that lies between two.
+                csv.ReadOptions(use_threads=False, block_size=len(piece.data), column_names=self._names),
+                csv.ParseOptions(delimiter=delimiter, quote_char=quoted and quote, newlines_in_values=quoted),
+                csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=named,
+                    include_columns=list(named),
+                    null_values=list(self._gaps),
+                    decimal_point=self._decimal,
+                ),
+            )
+        except pa.ArrowInvalid as error:
+            raise ParseError(str(error).partition("\n")[0]) from error
+        if len(table) != len(piece.lines):
+            raise ParseError(f"found {len(table)} rows of {len(piece.lines)}")
+        return table.combine_chunks().to_batches()[0]
+
+    def _cast(self, texts: Any) -> NDArray[np.float64]:
+        found = compute.match_substring_regex(texts, self._numeral)
+        numerals = compute.ascii_trim_whitespace(texts.filter(found))
+        if self._decimal == ",":
+            numerals = compute.replace_substring(numerals, ",", ".")
+        values = np.full(len(texts), np.nan)
+        values[np.from_dlpack(found.cast(pa.uint8())).view(bool)] = np.from_dlpack(numerals.cast(pa.float64()))
+        return np.where(np.abs(values) < EXACT_BELOW, values, np.nan)

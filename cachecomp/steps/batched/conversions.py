@@ -1,0 +1,78 @@
+"""Steps that change the type or the scale of an image. They touch no pixel: they run on the table of values."""
+
+import torch
+
+from cachecomp.steps.batched.base import BatchedTransform
+from cachecomp.steps.image_spec import ImageSpec, require
+
+_DTYPES = ("uint8", "float16", "bfloat16", "float32", "float64")
+
+
+class Identity(BatchedTransform):
+    treatment = "fused"
+
+
+class ToTensor(Identity):
+    takes_arrays = True
+
+    def prepare(self, spec: ImageSpec) -> None:
+        if spec.is_tensor:
+            require(not self.v1)
+        else:
+            spec.kind, spec.values = "tensor", spec.values.to(torch.get_default_dtype()).div(255)
+
+
+class PILToTensor(Identity):
+    def prepare(self, spec: ImageSpec) -> None:
+        require(spec.kind == "pil" or not self.v1)
+        if spec.kind == "pil":
+            spec.kind = "tensor"
+
+
+class ToImage(Identity):
+    takes_arrays = True
+
+    def prepare(self, spec: ImageSpec) -> None:
+        spec.kind = "Image"
+
+
+class ToPureTensor(Identity):
+    def prepare(self, spec: ImageSpec) -> None:
+        if spec.kind == "Image":
+            spec.kind = "tensor"
+
+
+class ToPILImage(Identity):
+    takes_arrays = True
+
+    def prepare(self, spec: ImageSpec) -> None:
+        require(not spec.is_float and (spec.kind != "pil" or not self.v1))
+        require(self.args.get("mode") in (None, ("L", "LA", "RGB", "RGBA")[spec.channels - 1]))
+        spec.kind = "pil"
+
+
+class ToDtype(Identity):
+    def prepare(self, spec: ImageSpec) -> None:
+        require(spec.is_tensor and self.args["dtype"] in _DTYPES)
+        dtype = getattr(torch, self.args["dtype"])
+        require(dtype.is_floating_point or not spec.is_float)
+        values = spec.values.to(dtype)
+        if dtype.is_floating_point and not spec.is_float:
+            if self.v1:
+                values = values / 255.0
+            else:
+                spec.scale = 1 / 255 if self.args.get("scale", True) else 1.0
+                values = values * spec.scale
+        spec.values = values
+
+
+class ConvertImageDtype(ToDtype):
+    """It has no `scale` argument, and always scales."""
+
+
+class Normalize(Identity):
+    def prepare(self, spec: ImageSpec) -> None:
+        require(spec.is_float)
+        mean, std = spec.per_channel(self.args["mean"]), spec.per_channel(self.args["std"])
+        require(std.all())
+        spec.values, spec.normalized = (spec.values - mean) / std, (mean[:, 0], std[:, 0])
