@@ -3,7 +3,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "cachecomp"
 FLOORS = [
-    "errors text machine",
+    "errors text machine tuning",
     "kernels",
     "store",
     "steps",
