@@ -13,11 +13,24 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="session")
 def real_data():
-    """The folder of real public files: imagenet/, odd-images/, sentiment/ and tables/."""
+    """The folder of public files, for sentiment/ and tables/. Tests of images take `real_images`, which never skips."""
     folder = os.environ.get("CACHECOMP_TEST_DATA")
     if not folder or not Path(folder).is_dir():
         pytest.skip("CACHECOMP_TEST_DATA does not name a folder")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session", params=["made", "public"] if os.environ.get("CACHECOMP_TEST_DATA") else ["made"])
+def real_images(request, tmp_path_factory):
+    """A folder with photographs in imagenet/ and unusual files in odd-images/. Not to be changed.
+
+    A test runs on those that tests/sample_images.py makes, and again on those under CACHECOMP_TEST_DATA if it is set.
+    """
+    if request.param == "public":
+        return request.getfixturevalue("real_data")
+    from tests.sample_images import write_all
+
+    return write_all(tmp_path_factory.mktemp("real_images"))
 
 
 @pytest.fixture(scope="session")

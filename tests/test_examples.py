@@ -22,10 +22,10 @@ def shapes(batch):
     return [tuple(each.shape) for each in (batch.values() if isinstance(batch, dict) else batch)]
 
 
-def test_imagenet(real_data, tmp_path):
+def test_imagenet(real_images, tmp_path):
     for split in ("train", "val"):
         (tmp_path / "data/imagenet" / split).mkdir(parents=True)
-        (tmp_path / "data/imagenet" / split / "group0").symlink_to(real_data / "imagenet/group0")
+        (tmp_path / "data/imagenet" / split / "group0").symlink_to(real_images / "imagenet/group0")
     batches = first_batches("imagenet.yaml", tmp_path)
     assert shapes(batches["train"]) == shapes(batches["val"]) == [(4, 3, 224, 224), (4,)]
 

@@ -256,15 +256,19 @@ def test_real_quoting_cases_build_with_every_row(real_data):
             assert len(cachecomp.build(f"{file.stem}.yaml")["train"]) == len(list(csv.DictReader(text)))
 
 
-def test_real_photos_get_the_imagenet_pipeline(real_data):
-    recipe, caches = drafted(real_data / "odd-images/exif")
+def test_real_photos_get_the_imagenet_pipeline(real_images):
+    recipe, caches = drafted(real_images / "odd-images/exif")
     assert step_names(recipe["splits"]["train"])[0] == "RandomResizedCrop"
     assert caches["train"][:].shape == torch.Size([3, 3, 224, 224])
 
 
-def test_real_images_of_mixed_depth_get_their_cause(real_data):
-    said = run("init", real_data / "odd-images/pngsuite").output
-    assert "`on_error: skip` is set, as 13 images" in said
+def test_real_images_of_mixed_depth_get_their_cause(real_images):
+    said = run("init", real_images / "odd-images/pngsuite").output
+    deep = 0
+    for path in (real_images / "odd-images/pngsuite").iterdir():
+        with Image.open(path) as image:
+            deep += image.mode.startswith("I")
+    assert f"`on_error: skip` is set, as {deep} image" in said
     assert "would clip" in said
 
 
