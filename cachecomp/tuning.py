@@ -18,3 +18,29 @@ THREADED_ROW_SECONDS = 300e-6  # On quicker rows, threads would queue for the GI
 MOST_BUILD_THREADS = 8  # and so would more threads than this.
 WORTH_LIGHT_PROCESSES_SECONDS = 0.6  # Work that pays for workers which import only numpy and a decoder,
 WORTH_TORCH_PROCESSES_SECONDS = 5.0  # and for workers which import torch as well.
+
+# Loading: workers.
+MOST_LOADER_WORKERS = 8  # That many kernels use all the memory's bandwidth, and each has batches waiting.
+LIGHT_ROW_BYTES = 256  # Handing smaller rows to a thread, or their addresses to a GPU, costs more than gathering them.
+WORTH_A_PROCESS_SECONDS = 2.5e-3  # Of Python for one batch. Sending a batch between processes costs about as much.
+
+# Loading: how much is read in one go.
+READ_BYTES = 8 << 20
+READ_BYTES_IF_PINNED = 1 << 20  # Batches that share a read are pinned by a copy, so only small ones share.
+READ_ROWS = 65536
+READ_ROWS_IN_PYTHON = 256  # Where Python handles each sample afterwards,
+READ_LIGHT_ROWS_IN_PYTHON = 1024  # and the same for light rows.
+SAMPLES_AHEAD_IN_PYTHON = 16  # Per-sample steps run ahead by so many, as saving the generators costs a small sample.
+OWN_SAMPLER_LOOK_AHEAD = 64  # Samples taken from the user's own sampler for one read. It may adapt as training goes.
+MOST_INDICES_AT_ONCE = 1 << 25  # A RandomSampler beyond this and beyond its dataset stands for an endless one.
+
+# Loading: on a GPU.
+GPU_READ_ROWS = 8192  # Where the host touches no pixel, it draws for this many samples at once.
+LAUNCH_BYTES = 32 << 20  # Batches share a kernel launch up to this size,
+GPU_BYTES_PER_LAUNCH = 8 << 30  # and from a resident cache, up to that size for each so many bytes of the GPU.
+MOST_LAUNCHES_AHEAD = 3  # Of the consumer's stream. Their memory cannot be reused until it gets there.
+RESIDENT_SHARE_OF_GPU = 0.1  # What resident caches may take. The model may not have taken its own share yet.
+RESIDENT_SHARE_OF_FREE_GPU = 0.25
+PINNED_SHARE_OF_HOST = 0.5  # Of the free memory, for mapped caches,
+STAGING_SHARE_OF_HOST = 0.25  # and for batches that wait to be uploaded.
+HOST_BYTES_PER_RANK = 2 << 30  # What a training process may yet need.
