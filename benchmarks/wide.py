@@ -24,7 +24,7 @@ from torchvision.datasets import ImageFolder
 
 import cachecomp
 from benchmarks.machine import CORES, RESULTS, description
-from cachecomp.compiler import rowwork
+from cachecomp.compiler import plan
 from cachecomp.store import shards
 from cachecomp.tools.timing import measure
 
@@ -104,7 +104,7 @@ class Cases:
             return data.TensorDataset(torch.rand(rows, 20), torch.randint(9, (rows,)))
 
         def in_thousands(dataset):
-            with mock.patch.object(rowwork, "SHARD_BYTES", 1), mock.patch.object(shards, "SHARD_BYTES", 1 << 12):
+            with mock.patch.object(plan, "SHARD_BYTES", 1), mock.patch.object(shards, "SHARD_BYTES", 1 << 12):
                 return self.built(dataset)
 
         def grey(rows=40_000, *more):

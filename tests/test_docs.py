@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cachecomp
-from cachecomp.compiler.recipe import Recipe
+from cachecomp.recipe.recipe import Recipe
 from cachecomp.steps.batched import BatchedTransform, base
 from tests.support import cli, make_folder
 

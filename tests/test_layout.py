@@ -9,6 +9,7 @@ FLOORS = [
     "steps",
     "batch",
     "cache sources",
+    "recipe",
     "compiler loader",
     "tools",
     "cli",

@@ -14,7 +14,7 @@ def build(recipe: str, workers: int | None, force: bool, scheduler: str | None) 
     """Build each split of RECIPE, redoing only what is stale."""
     from cachecomp.compiler.api import build_recipe
     from cachecomp.compiler.executors import dask_executor
-    from cachecomp.compiler.plan import Options
+    from cachecomp.compiler.options import BuildOptions
 
     with dask_executor(scheduler) if scheduler else contextlib.nullcontext() as executor:
-        build_recipe(recipe, Options(workers=workers, executor=executor, force=force), click.echo)
+        build_recipe(recipe, BuildOptions(workers=workers, executor=executor, force=force), click.echo)

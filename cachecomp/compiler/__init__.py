@@ -1,1 +1,1 @@
-"""From a recipe or a dataset to a published cache."""
+"""Builds caches, in five steps with frozen results: scan, probe, plan, execute and commit. `build.py` runs them."""

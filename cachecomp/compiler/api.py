@@ -1,21 +1,26 @@
-"""`cachecomp.build`."""
+"""The entry points of the compiler: `cachecomp.build`, and what the command line calls for a recipe."""
 
+import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Mapping
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, overload
 
 from cachecomp.cache import Cache
-from cachecomp.compiler.build import Built, Request, Say, build_splits, check
-from cachecomp.compiler.plan import OnError, Options, Plan, working_output
-from cachecomp.compiler.recipe import Recipe
+from cachecomp.compiler.build import Request, build_splits, working_output
+from cachecomp.compiler.execute import Say
+from cachecomp.compiler.options import BuildOptions
+from cachecomp.compiler.plan import check_plan, plan
+from cachecomp.compiler.probe import probe
 from cachecomp.compiler.report import plan_lines
+from cachecomp.compiler.scan import scan
 from cachecomp.errors import CacheError
+from cachecomp.recipe.recipe import Recipe
+from cachecomp.recipe.sources import RecipeSources
 from cachecomp.sources.dataset import from_dataset
-from cachecomp.sources.source import Source
+from cachecomp.sources.source import OnError
 from cachecomp.steps import rng
 from cachecomp.store.location import location
 from cachecomp.store.manifest import Compression, Format
@@ -66,14 +71,14 @@ def build(
     - `transform`: steps after the dataset's own, on the image; `{key: transform}` names another member.
     - `max_short_side`: lossy, to save disk. Larger images are shrunk first, keeping their aspect.
     - `on_error`: "skip" leaves out and records samples whose content cannot be loaded.
-    - `version`: vouches for a dataset with its own `__getitem__`, which is otherwise rebuilt each time.
+    - `version`: stands for the data of a dataset with its own `__getitem__`, which is otherwise rebuilt each time.
     - `workers`, `executor`: how many cores to use, or a `concurrent.futures.Executor` to run the shards on.
     - `compression`: "zstd", with format "zarr". Like a cache at a URL, it is read from a plain local copy.
     - `force`: allow a rebuild that loses more than half of the samples.
     """
-    options = Options(transform, format, max_short_side, on_error, version, workers, executor, force, compression)
+    options = BuildOptions(transform, format, max_short_side, on_error, version, workers, executor, force, compression)
     if isinstance(dataset, str | os.PathLike):
-        if output is not None or options != Options(workers=workers, executor=executor, force=force):
+        if output is not None or options != BuildOptions(workers=workers, executor=executor, force=force):
             raise CacheError(
                 "With a recipe, build() takes only workers, executor and force: the rest is said in its file. "
                 "To build a folder of images, pass ImageFolder(folder, transform)."
@@ -87,40 +92,46 @@ def build(
         return build_splits([request], _to_stderr)[0].cache
 
 
-def build_recipe(path: AnyPath, base: Options, say: Say) -> dict[str, Cache]:
+def build_recipe(path: AnyPath, base: BuildOptions, say: Say) -> dict[str, Cache]:
+    """Build all splits of a recipe as one set."""
     with rng.kept():
-        recipe, sources = read_recipe(path)
-        return {name: built.cache for name, built in build_sources(recipe, sources, base, say).items()}
-
-
-def build_sources(recipe: Recipe, sources: Mapping[str, Source], base: Options, say: Say) -> dict[str, Built]:
-    """Build these splits of a recipe as one set."""
-    requests = []
-    for name, source in sources.items():
-        unsplit = functools.partial(recipe.source, name, split_transforms=False)
-        requests.append(Request(source, unsplit, recipe.location(name), recipe.options(name, base)))
-    return dict(zip(sources, build_splits(requests, say, is_recipe=True), strict=True))
+        requests = recipe_requests(Recipe(path), base)
+        built = build_splits(list(requests.values()), say, is_recipe=True)
+    return {name: split.cache for name, split in zip(requests, built, strict=True)}
 
 
 def plan_recipe(path: AnyPath, say: Say) -> None:
-    recipe, sources = read_recipe(path)
-    for name, source in sources.items():
-        where, options = recipe.location(name), recipe.options(name, Options())
-        plan = Plan(source, where, working_output(where, options), options)
-        say("\n".join(plan_lines(plan)))
-        if not plan.is_current:
-            check(plan)
+    """Print the plan of each split of a recipe, and write nothing."""
+    for source, _, where, options in recipe_requests(Recipe(path), BuildOptions()).values():
+        snapshot = scan(source, where, working_output(where, options), options)
+        build_plan = plan(snapshot, probe(snapshot))
+        say("\n".join(plan_lines(build_plan)))
+        if not build_plan.probe.is_current:
+            check_plan(build_plan)
 
 
-def read_recipe(path: AnyPath) -> tuple[Recipe, dict[str, Source]]:
-    """All splits are looked at first, so that a fault in the last is not found after hours of building."""
-    recipe = Recipe(path)
+def recipe_requests(recipe: Recipe, base: BuildOptions) -> dict[str, Request]:
+    """Open the source of every split, so that a fault in the last is not found after hours of building."""
     if isinstance(output := recipe.output, Path):
         if not any(is_cache(output / name) for name in recipe.splits):
             refuse_foreign(output, ours=lambda entry: is_cache(entry) or entry.name in recipe.splits)
         for name in recipe.splits:
             refuse_foreign(output / name)
-    return recipe, {name: recipe.source(name) for name in recipe.splits}
+    sources, requests = RecipeSources(recipe), {}
+    for name, split in recipe.splits.items():
+        options = dataclasses.replace(
+            base,
+            transform=recipe.transform(name),
+            format=recipe.format,
+            compression=recipe.compression,
+            max_short_side=split.max_short_side,
+            on_error=split.on_error,
+            version=split.version,
+            try_live_steps=True,
+        )
+        unsplit = functools.partial(sources.open, name, split_transforms=False)
+        requests[name] = Request(sources.open(name), unsplit, recipe.location(name), options)
+    return requests
 
 
 def _to_stderr(text: str) -> None:

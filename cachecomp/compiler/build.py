@@ -1,45 +1,35 @@
-"""Bringing a cache, or a recipe's set of splits, up to date: lock, plan, stage, commit."""
+"""Brings a cache, or a recipe's set of splits, up to date: lock, scan, probe, plan, execute, commit."""
 
 import contextlib
 import errno
 import functools
 import os
-import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-import numpy as np
-
 from cachecomp.cache import Cache
-from cachecomp.compiler.commit import assemble
-from cachecomp.compiler.encode import name_of
-from cachecomp.compiler.execute import make_pieces, progress_bar
-from cachecomp.compiler.plan import LIVE_STEPS, Options, Plan, working_output
+from cachecomp.compiler.commit import add_generation
+from cachecomp.compiler.execute import BuildResult, Say, execute
+from cachecomp.compiler.identity import StaleReason, agrees_with_version_1, keys_identity
+from cachecomp.compiler.options import BuildOptions
+from cachecomp.compiler.plan import WAYS_TO_FIT, check_plan, plan
+from cachecomp.compiler.probe import Probe, probe
 from cachecomp.compiler.report import plan_lines, result_lines
-from cachecomp.compiler.reuse import stored_nodes, stored_parts
-from cachecomp.compiler.streamed import WrittenField, write_columns
+from cachecomp.compiler.scan import Snapshot, scan
 from cachecomp.errors import CacheError
 from cachecomp.sources.source import Source
 from cachecomp.sources.splitting import CannotSplit
-from cachecomp.steps.pipeline import Pipeline
-from cachecomp.steps.restore import restore
 from cachecomp.steps.rng_guard import IsRandom
-from cachecomp.store import integrity, sealed
+from cachecomp.store import integrity
 from cachecomp.store.commit import commit
 from cachecomp.store.generation import Generation
-from cachecomp.store.location import Location
+from cachecomp.store.location import Location, copy_of
 from cachecomp.store.manifest import Manifest
 from cachecomp.store.output import Output
 from cachecomp.store.push import Destination
 from cachecomp.store.target import Target
-from cachecomp.text import counted, duration, size_text
-
-Say = Callable[[str], None]
-_SMALLER = "free some space, choose another output, or store less with max_short_side or an earlier Resize"
-_LONGEST_REASON = 1000
 
 
 class Request(NamedTuple):
@@ -48,19 +38,24 @@ class Request(NamedTuple):
     source: Source
     unsplit: Callable[[], Source]  # The same with its transform left in, should taking it out prove unsound.
     where: Location
-    options: Options
+    options: BuildOptions
 
 
 class Built(NamedTuple):
+    """One split that is up to date."""
+
     cache: Cache
     seconds: float
+    result: BuildResult | None  # None if it was up to date before.
 
 
 class _Staged(NamedTuple):
+    """A split whose up-to-date generation is in place, though readers may not see it yet."""
+
+    snapshot: Snapshot
+    result: BuildResult | None
     generation: Generation
     stored: Manifest  # As readers will find it, which differs from a local copy's.
-    pipelines: Sequence[Pipeline]
-    is_new: bool
     seconds: float
 
 
@@ -73,30 +68,20 @@ def build_splits(requests: Sequence[Request], say: Say, is_recipe: bool = False)
         for request, target in zip(requests, targets, strict=True):
             with _failing_clearly(target.where):
                 staged[target] = _stage(request, target, just_built[target], say)
-        others = _commit(staged, is_recipe)
-    for target, each in staged.items():
-        manifest = each.generation.manifest
-        outcome = f"built in {duration(each.seconds)}" if each.is_new else "up to date"
-        size = size_text(sum(shard.size for shard in manifest.shards))
-        headline = f"{target.where}: {outcome}, {counted(manifest.rows, 'sample')}, {size}"
-        say("\n".join([headline, *result_lines(manifest)]))
+        others = _publish(staged, is_recipe)
+    built = []
+    for snapshot, result, generation, _, seconds in staged.values():
+        say("\n".join(result_lines(snapshot, generation.manifest, seconds if result else None)))
+        built.append(Built(Cache(generation, snapshot.pipelines), seconds, result))
     for name in others:
         place = targets[0].files.relative(f"../{name}").place()
         say(f"{place}: not in this recipe, and left as it was; it is refused if the labels that it shared have changed")
-    return [Built(Cache(each.generation, each.pipelines), each.seconds) for each in staged.values()]
+    return built
 
 
-@contextlib.contextmanager
-def _failing_clearly(where: Location) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise CacheError(
-                f"The disk is full at {where} ({error.strerror}). Any previous cache is intact and the finished shards "
-                f"are kept: {_SMALLER}, then build again."
-            ) from error
-        raise CacheError(f"Cannot build {where}: {error}.") from error
+def working_output(where: Location, options: BuildOptions) -> Output:
+    """The folder that a build writes to. A remote or compressed cache is built in its local copy."""
+    return Output(where if isinstance(where, Path) and not options.compression else copy_of(where))
 
 
 def _target(request: Request) -> Target:
@@ -133,134 +118,68 @@ def _stage(request: Request, target: Target, just_built: bool, say: Say) -> _Sta
     started = time.perf_counter()
     target.prepare()
     try:
-        plan, generation = _update(request.source, request, target, just_built, say)
+        snapshot, result, generation = _update(request.source, request, target, just_built, say)
     except CannotSplit as error:  # The samples that were checked beforehand did not show it.
         say(f"  {error}, so its transform is stored with the rest")
-        plan, generation = _update(request.unsplit(), request, target, just_built, say)
+        snapshot, result, generation = _update(request.unsplit(), request, target, just_built, say)
     except IsRandom as error:
-        if because := request.source.unsplit_because:
+        if because := request.source.schema.unsplit_because:
             raise CacheError(f"{error} Its transform could not be taken out: {because}.") from None
         raise
     if target.output.writable:
-        _keep_notes(plan, generation)
-    stored = target.store(generation)
-    return _Staged(generation, stored, plan.pipelines, generation is not plan.previous, time.perf_counter() - started)
+        for name, field in snapshot.fields.items():
+            field.source.remember(field.memo, result.indexed[name].keys if result else field.keys)
+        integrity.note_intact(generation)
+    return _Staged(snapshot, result, generation, target.store(generation), time.perf_counter() - started)
 
 
-def _update(source: Source, request: Request, target: Target, just_built: bool, say: Say) -> tuple[Plan, Generation]:
-    plan = Plan(source, request.where, target.output, request.options, just_built)
-    if plan.previous and plan.is_current:
-        return plan, plan.previous
-    if plan.previous and not target.is_writable() and plan.is_current_but_for_format:
-        return plan, plan.previous
+def _update(
+    source: Source, request: Request, target: Target, just_built: bool, say: Say
+) -> tuple[Snapshot, BuildResult | None, Generation]:
+    """Run the steps of a build, as far as they are needed."""
+    snapshot = scan(source, request.where, target.output, request.options, just_built)
+    probed = probe(snapshot)
+    will_do = probed.is_current or (_has_only_an_old_format(snapshot, probed) and not target.is_writable())
+    if snapshot.previous and will_do:
+        return snapshot, None, snapshot.previous
     target.require_writable()
-    return plan, _rebuild(plan, target.published(), say)
+    build_plan = plan(snapshot, probed)
+    say("\n".join(plan_lines(build_plan)))
+    check_plan(build_plan)
+    result = execute(build_plan, say)
+    return snapshot, result, add_generation(snapshot, result, target.published())
 
 
-def _commit(staged: dict[Target, _Staged], is_recipe: bool) -> list[str]:
+def _has_only_an_old_format(snapshot: Snapshot, probed: Probe) -> bool:
+    """Whether the previous build has format version 1, and is up to date by all that this records."""
+    if snapshot.previous is None or snapshot.damaged:
+        return False
+    if [change.reason for change in probed.changes] != [StaleReason.FORMAT_VERSION]:
+        return False
+    keys = keys_identity(snapshot.source, {name: field.keys.keys for name, field in snapshot.fields.items()})
+    has_all_rows = all(field.published for field in snapshot.fields.values())
+    return has_all_rows and agrees_with_version_1(snapshot.previous.manifest.identity, {**snapshot.identity, **keys})
+
+
+def _publish(staged: Mapping[Target, _Staged], is_recipe: bool) -> list[str]:
     """Publish all splits, then clear out what they replace. Returns the caches beside them that were not built."""
     with _failing_clearly(next(iter(staged)).where):
-        others = commit({target: each.stored for target, each in staged.items()}, is_recipe)
-    for target, each in staged.items():
+        others = commit({target: split.stored for target, split in staged.items()}, is_recipe)
+    for target, split in staged.items():
         with _failing_clearly(target.where):
-            target.finish(each.generation)
+            target.finish(split.generation)
     return others
 
 
-def _keep_notes(plan: Plan, generation: Generation) -> None:
-    for work in plan.work.values():
-        if work.inventory:
-            work.inventory.save()
-    integrity.note_intact(generation)
-
-
-def _rebuild(plan: Plan, published: Manifest | None, say: Say) -> Generation:
-    _clear_staging(plan)
-    say("\n".join(plan_lines(plan)))
-    check(plan)
-    pieces = make_pieces(plan, say)
-    assembly, manifest = assemble(plan, pieces, _columns(plan))
-    _refuse_loss(plan, manifest.rows)
-    # The previous generation may be one that a stopped build never committed.
-    replaced = published or (plan.previous.manifest if plan.previous else None)
-    origin = (replaced.origin or replaced.generation) if replaced else manifest.generation
-    manifest = msgspec.structs.replace(manifest, replaces=replaced.generation if replaced else None, origin=origin)
-    generation = plan.output.add(assembly.folder, _within_limits(manifest, plan.where))
-    if plan.previous:
-        plan.previous.close()
-    plan.output.remove_unread(manifest.generation, manifest.replaces or "")
-    return generation
-
-
-def _within_limits(manifest: Manifest, where: Location) -> Manifest:
-    """The manifest as one that readers accept."""
-    skipped = [msgspec.structs.replace(each, reason=each.reason[:_LONGEST_REASON]) for each in manifest.skipped]
-    manifest = msgspec.structs.replace(manifest, skipped=skipped)
-    if what := sealed.excess(manifest.to_json()):
-        raise CacheError(
-            f"The manifest of {where} would be one that {what}, with {counted(len(skipped), 'skipped sample')} and "
-            f"{counted(len(manifest.shards), 'shard')}. Take the bad samples out of the source, or use smaller "
-            "vocabularies or less nesting, then build again: the finished shards are kept."
-        )
-    return manifest
-
-
-def _clear_staging(plan: Plan) -> None:
-    """All but the pieces that this build can resume from."""
-    plan.output.staging.mkdir(exist_ok=True)
-    useful = {folder for work in plan.work.values() for folder in work.staged}
-    for entry in set(plan.output.staging.iterdir()) - useful:
-        shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink(missing_ok=True)
-
-
-def _columns(plan: Plan) -> dict[str, WrittenField]:
-    previous = plan.previous
-    if previous and plan.changes == [LIVE_STEPS] and not plan.damaged:
-        return _streamed(plan, previous)
-    keep = np.isin(np.arange(len(next(iter(plan.work.values())).keys)), plan.wanted) if plan.work else None
-    if plan.work:
-        return write_columns(plan, keep, lambda rows: None)
-    with progress_bar(plan.label, plan.estimate[0]) as bar:
-        return write_columns(plan, keep, bar.update)
-
-
-def _streamed(plan: Plan, previous: Generation) -> dict[str, WrittenField]:
-    """The columns as the previous build wrote them."""
-    nodes = stored_nodes(plan.source.sample, previous.manifest.sample)
-    return {
-        name: WrittenField(node, stored_parts(previous, node)) for name, node in nodes.items() if name not in plan.work
-    }
-
-
-def check(plan: Plan) -> None:
-    """Refuse, before any work, what would fail or do harm later."""
-    needed, free = plan.size(new_only=True), plan.output.free_space()
-    if needed > free:
-        raise CacheError(
-            f"The cache needs about {size_text(needed)} more on disk, but {plan.output.root} has {size_text(free)} "
-            f"free. Remedies: {_SMALLER}."
-        )
-    if plan.work:
-        _refuse_loss(plan, len(plan.wanted))
-    for work in plan.work.values() if plan.options.try_live_steps else ():
-        for item in work.probe.items[:1]:
-            value = work.producer.transformed(work.rowset.load(item)[0], name_of(item))
-            for pipeline, step in ((each, step) for each in work.producer.pipelines for step in each.live):
-                try:
-                    value = pipeline.apply([restore(step)], value)
-                except Exception as error:
-                    raise CacheError(
-                        f"The step {step} fails on {name_of(item)}: {error}. Check its arguments, and its place: "
-                        "Normalize, for one, comes after ToTensor."
-                    ) from error
-
-
-def _refuse_loss(plan: Plan, rows: int) -> None:
-    if plan.previous is None or plan.options.force:
-        return
-    before = (plan.output.published() or plan.previous.manifest).rows
-    if rows < before / 2:
-        raise CacheError(
-            f"Rebuilding {plan.where} would leave {rows:,} of its {before:,} samples. "
-            "Is all of the source mounted? If this is meant, use --force (force=True in Python)."
-        )
+@contextlib.contextmanager
+def _failing_clearly(where: Location) -> Iterator[None]:
+    """Turn an error of the file system into one that names the output and a remedy."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise CacheError(
+                f"The disk is full at {where} ({error.strerror}). Any previous cache is intact and the finished shards "
+                f"are kept: {WAYS_TO_FIT}, then build again."
+            ) from error
+        raise CacheError(f"Cannot build {where}: {error}.") from error

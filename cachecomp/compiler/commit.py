@@ -1,126 +1,197 @@
-"""Putting the written shards together as a generation, with its manifest."""
+"""The last step of a build: link the shards into a new generation, and write its manifest.
+
+Readers see it only once `store.commit` has published it, together with a recipe's other splits.
+"""
 
 import uuid
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from cachecomp.compiler.dependencies import DEPENDENCIES, as_block
-from cachecomp.compiler.encode import name_of
-from cachecomp.compiler.plan import Plan
+from cachecomp.compiler import dependencies
+from cachecomp.compiler.encode import check_layout, name_of
+from cachecomp.compiler.execute import BuildResult, FieldResult
+from cachecomp.compiler.identity import StaleReason, keys_identity, lacks_image_info
+from cachecomp.compiler.plan import refuse_loss
+from cachecomp.compiler.probe import is_skipped
 from cachecomp.compiler.reuse import keys_name
-from cachecomp.compiler.streamed import WrittenField, write_extra
-from cachecomp.compiler.task import ShardGroup
+from cachecomp.compiler.scan import Snapshot
+from cachecomp.compiler.shard_group import ShardGroup
+from cachecomp.compiler.streamed import WrittenField
 from cachecomp.errors import CacheError
-from cachecomp.sources.files import Decoder
+from cachecomp.store import sealed
 from cachecomp.store.assembly import Assembly
 from cachecomp.store.block import Block
+from cachecomp.store.generation import Generation
 from cachecomp.store.image_info import INFO
 from cachecomp.store.leaf import Leaf
 from cachecomp.store.manifest import FORMAT_VERSION, FieldRecord, Manifest, Provenance, Skipped
-from cachecomp.store.shards import ShardFile, ShardWriter
+from cachecomp.store.shards import FieldWriter, ShardFile, ShardWriter
 from cachecomp.store.structure import Node, field_names, member_node, substitute
 from cachecomp.store.zarr import write_metadata
+from cachecomp.text import counted
 
 _LABEL_KEYS = (1, "label", "labels", "target", "y")
+_LONGEST_REASON = 1000
+_TEXT = Leaf("text", "uint8")
 
 
-def assemble(
-    plan: Plan, pieces: dict[str, list[ShardGroup]], columns: dict[str, WrittenField]
-) -> tuple[Assembly, Manifest]:
-    shards = plan.previous.manifest.shards if plan.previous else []
-    folder = plan.previous.folder if plan.previous else plan.output.root
-    sound = {(each.path, each.checksum): str(folder / each.path) for each in shards if each.path not in plan.damaged}
-    sound = {key: path for key, path in sound.items() if all(path not in work.rotten for work in plan.work.values())}
-    assembly = Assembly(plan.output.scratch("generation"), plan.options.format, sound)
-    written = columns | {name: _joined(plan, name, each) for name, each in pieces.items()}
-    sample = substitute(plan.source.sample, {name: each.node for name, each in written.items()})
-    parts = {name: field for each in written.values() for name, field in each.fields.items()}
-    if not parts:
+def add_generation(snapshot: Snapshot, result: BuildResult, published: Manifest | None) -> Generation:
+    """Put the result in the output as a generation that is to replace the `published` one."""
+    output, previous = snapshot.output, snapshot.previous
+    assembly = Assembly(output.scratch("generation"), snapshot.options.format, _intact_shards(snapshot, result))
+    # The previous generation may be one that a stopped build never committed.
+    manifest = _assemble(snapshot, result, assembly, published or (previous.manifest if previous else None))
+    refuse_loss(snapshot, manifest.rows)
+    if what := sealed.excess(manifest.to_json()):
+        raise CacheError(
+            f"The manifest of {snapshot.where} would be one that {what}, with "
+            f"{counted(len(manifest.skipped), 'skipped sample')} and {counted(len(manifest.shards), 'shard')}. Take "
+            "the bad samples out of the source, or use smaller vocabularies or less nesting, then build again: the "
+            "finished shards are kept."
+        )
+    if manifest.format == "zarr":
+        write_metadata(manifest, assembly.folder, assembly.folder)
+    generation = output.add(assembly.folder, manifest)
+    if previous:
+        previous.close()
+    output.remove_unread(manifest.generation, manifest.replaces or "")
+    return generation
+
+
+def _intact_shards(snapshot: Snapshot, result: BuildResult) -> dict[tuple[str, str], str]:
+    """The file of each intact shard of the previous generation, by its path there and its checksum."""
+    if snapshot.previous is None:
+        return {}
+    corrupt = {file.path for field in result.indexed.values() for group in field.corrupt for file in group.files}
+    intact = {}
+    for shard in snapshot.previous.manifest.shards:
+        path = str(snapshot.previous.folder / shard.path)
+        if shard.path not in snapshot.damaged and path not in corrupt:
+            intact[shard.path, shard.checksum] = path
+    return intact
+
+
+def _assemble(snapshot: Snapshot, result: BuildResult, assembly: Assembly, replaced: Manifest | None) -> Manifest:
+    """Link all shards into the assembly's folder, and return their manifest."""
+    written = {**result.streamed, **{name: _join(field.groups) for name, field in result.indexed.items()}}
+    sample = substitute(snapshot.source.schema.sample, {name: field.node for name, field in written.items()})
+    stored = {name: field.files[name] for field in written.values() for name in field_names(field.node)}
+    if not stored:
         raise CacheError("The samples hold nothing to store.")
-    fields = {name: assembly.add(name, *parts[name]) for name in field_names(sample)}
-    extras = {name: assembly.add(name, *each) for name, each in _extras(plan, pieces).items()}
-    for name in [name for name in parts if name not in fields]:
-        if any(part.size for part in parts[name][1]):
-            extras[name] = assembly.add(name, INFO, [_on_disk(plan, part) for part in parts[name][1]])
-    if read := plan.dependencies(piece for each in pieces.values() for piece in each):
-        listed = write_extra(plan, Leaf("text", "uint8"), [as_block(read)])
-        extras[DEPENDENCIES] = assembly.add(DEPENDENCIES, *listed, own_length=True)
-    made = {}
-    for name, work in plan.work.items():
-        ignored = isinstance(work.rowset.load, Decoder) and not work.rowset.load.exif
-        rotated = sum(sum(piece.rotated) for piece in pieces[name]) if ignored else 0
-        made[name] = Provenance(fingerprint=work.method, node=written[name].node, warned=rotated)
-    facts: dict[str, Any] = {"targets": _targets(sample, fields), **plan.source.facts()}
-    manifest = Manifest(
+    fields = {name: assembly.add(name, *stored[name]) for name in field_names(sample)}
+    extras = _add_extras(snapshot, result, written.values(), assembly)
+    provenance = {}
+    for name, field in result.indexed.items():
+        warned = sum(sum(group.warned) for group in field.groups)
+        fingerprint = snapshot.fields[name].fingerprint
+        provenance[name] = Provenance(fingerprint=fingerprint, node=written[name].node, warned=warned)
+    metadata: dict[str, Any] = {"targets": _targets(sample, fields), **snapshot.source.metadata()}
+    generation = uuid.uuid4().hex[:12]
+    return Manifest(
         format_version=FORMAT_VERSION,
-        generation=uuid.uuid4().hex[:12],
-        format=plan.options.format,
-        rows=sum(part.rows for part in next(iter(parts.values()))[1]),
+        generation=generation,
+        replaces=replaced.generation if replaced else None,
+        origin=(replaced.origin or replaced.generation) if replaced else generation,
+        format=snapshot.options.format,
+        rows=sum(file.rows for file in next(iter(stored.values()))[1]),
         sample=sample,
         fields=fields,
         extras=extras,
-        pipelines=[pipeline.record() for pipeline in plan.pipelines],
-        identity=plan.identity,
-        replaces=plan.previous.manifest.generation if plan.previous else None,
-        provenance=made,
-        skipped=_skipped(plan),
-        **facts,
-    )
-    if manifest.format == "zarr":
-        write_metadata(manifest, assembly.folder, assembly.folder)
-    return assembly, manifest
-
-
-def _on_disk(plan: Plan, part: ShardFile) -> ShardFile:
-    """A shard of `info`, written now if its images had none and so it was never stored."""
-    if part.path:
-        return part
-    writer = ShardWriter(plan.output.scratch(), plan.options.format, INFO.stored)
-    writer.add(Block(np.empty((part.rows, 0), np.uint8)))
-    return writer.finish(part.rows)
-
-
-def _joined(plan: Plan, name: str, pieces: list[ShardGroup]) -> WrittenField:
-    producer, start = plan.work[name].producer, 0
-    for piece in pieces:
-        assert piece.layout is not None
-        producer.expect(piece.layout, f"sample {start}")
-        start += len(piece.rotated)
-    assert producer.layout is not None
-    leaves = enumerate(producer.layout.leaves.items())
-    return WrittenField(
-        producer.layout.node, {f: (leaf, [piece.parts[n] for piece in pieces]) for n, (f, leaf) in leaves}
+        pipelines=[pipeline.record() for pipeline in snapshot.pipelines],
+        identity=_identity(snapshot, result),
+        provenance=provenance,
+        skipped=_skipped(snapshot, result.indexed),
+        **metadata,
     )
 
 
-def _extras(plan: Plan, pieces: dict[str, list[ShardGroup]]) -> dict[str, tuple[Leaf, list[ShardFile]]]:
+def _join(groups: Sequence[ShardGroup]) -> WrittenField:
+    """Sort an indexed field's shards by stored field."""
+    layout, start = None, 0
+    for group in groups:
+        assert group.layout is not None
+        layout = check_layout(group.layout, layout, start)
+        start += group.rows
+    assert layout is not None
+    leaves = enumerate(layout.leaves.items())
+    return WrittenField(layout.node, {name: (leaf, [g.files[place] for g in groups]) for place, (name, leaf) in leaves})
+
+
+def _add_extras(
+    snapshot: Snapshot, result: BuildResult, written: Iterable[WrittenField], assembly: Assembly
+) -> dict[str, FieldRecord]:
+    """Write the fields that are no part of the sample."""
     extras = {}
-    for name, each in pieces.items():
-        keys = [[np.frombuffer(p.keys, np.uint8).reshape(-1, 16), np.frombuffer(p.rotated, np.uint8)] for p in each]
-        extras[keys_name(name)] = write_extra(plan, Leaf("array", "uint8"), (Block(np.column_stack(k)) for k in keys))
-    if files := next((work.rowset.items for work in plan.work.values() if work.inventory), None):
-        paths = Block.of_text([files[row] for row in plan.wanted.tolist()])
-        extras["paths"] = write_extra(plan, Leaf("text", "uint8"), [paths])
-    if plan.source.indices:
-        blocks = plan.source.indices()
-        if plan.work:  # Some rows may have been skipped.
-            blocks = [np.concatenate(list(blocks))[plan.wanted]]
-        extras["source_indices"] = write_extra(plan, Leaf("number", "int64"), map(Block, blocks))
+
+    def add(name: str, leaf: Leaf, blocks: Iterable[Block], own_length: bool = False) -> None:
+        writer = FieldWriter(snapshot.output.scratch(), snapshot.options.format, leaf.stored)
+        try:
+            for block in blocks:
+                writer.add(block)
+            extras[name] = assembly.add(name, leaf, writer.finish(), own_length)
+        finally:
+            writer.abandon()
+
+    for name, field in result.indexed.items():
+        add(keys_name(name), Leaf("array", "uint8"), map(_keys_block, field.groups))
+    paths = next((field.paths for field in snapshot.source.indexed.values() if field.paths), None)
+    if paths and result.wanted is not None:
+        add("paths", _TEXT, [Block.of_text([paths[row] for row in result.wanted.tolist()])])
+    if (indices := snapshot.source.indices()) is not None:
+        if result.wanted is not None:
+            indices = [np.concatenate(list(indices))[result.wanted]]
+        add("source_indices", Leaf("number", "int64"), map(Block, indices))
+    if result.dependencies:
+        add(dependencies.DEPENDENCIES, _TEXT, [dependencies.as_block(result.dependencies)], own_length=True)
+    for node, stored in written:
+        for name, (_, files) in stored.items():
+            is_info = name not in field_names(node)
+            if is_info and any(file.size for file in files):
+                extras[name] = assembly.add(name, INFO, [_on_disk(snapshot, file) for file in files])
     return extras
 
 
-def _skipped(plan: Plan) -> list[Skipped]:
+def _keys_block(group: ShardGroup) -> Block:
+    keys = np.frombuffer(group.keys, np.uint8).reshape(-1, 16)
+    return Block(np.column_stack([keys, np.frombuffer(group.warned, np.uint8)]))
+
+
+def _on_disk(snapshot: Snapshot, file: ShardFile) -> ShardFile:
+    """A shard of `info`, written now if its images had none and so it was never stored."""
+    if file.path:
+        return file
+    writer = ShardWriter(snapshot.output.scratch(), snapshot.options.format, INFO.stored)
+    writer.add(Block(np.empty((file.rows, 0), np.uint8)))
+    return writer.finish(file.rows)
+
+
+def _identity(snapshot: Snapshot, result: BuildResult) -> dict[str, str]:
+    keys = {name: field.keys.keys for name, field in result.indexed.items()}
+    identity = {**snapshot.identity, **keys_identity(snapshot.source, keys)}
+    reuses_rows = any(group.has_published_rows for field in result.indexed.values() for group in field.groups)
+    if snapshot.previous and reuses_rows and lacks_image_info(snapshot.previous.manifest):
+        identity[StaleReason.NO_INFO.value] = ""
+    return identity
+
+
+def _skipped(snapshot: Snapshot, indexed: Mapping[str, FieldResult]) -> list[Skipped]:
     skipped: dict[int, Skipped] = {}
-    for name, work in plan.work.items():
-        for row in np.flatnonzero(work.is_faulty).tolist():
-            key, reason = work.fault_of(row)
-            item = name_of(work.rowset.items[row]).encode("utf-8", "backslashreplace").decode()
-            skipped.setdefault(row, Skipped(index=row, name=item, reason=reason or "", field=name, key=key))
+    for name, field in indexed.items():
+        keys = field.keys.keys
+        for row in np.flatnonzero(is_skipped(keys, field.faults)).tolist():
+            key = keys[row : row + 1].tobytes().hex()
+            item = name_of(snapshot.source.indexed[name].items[row]).encode("utf-8", "backslashreplace").decode()
+            reason = field.faults[key][:_LONGEST_REASON]
+            skipped.setdefault(row, Skipped(index=row, name=item, reason=reason, field=name, key=key))
     return [skipped[row] for row in sorted(skipped)]
 
 
-def _targets(sample: Node, fields: dict[str, FieldRecord]) -> str | None:
+def _targets(sample: Node, fields: Mapping[str, FieldRecord]) -> str | None:
     """The field where samples usually keep their label, if it holds one number."""
-    names = (member_node(sample, key) for key in _LABEL_KEYS)
-    return next((name for name in names if isinstance(name, str) and fields[name].shape == ()), None)
+    for key in _LABEL_KEYS:
+        name = member_node(sample, key)
+        if isinstance(name, str) and fields[name].shape == ():
+            return name
+    return None

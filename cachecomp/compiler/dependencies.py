@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple
 
 from cachecomp.sources.files import content_key, stat_signature
@@ -83,9 +83,11 @@ def as_block(dependencies: Iterable[Dependency]) -> Block:
     return Block.of_text([json.dumps(dependency) for dependency in sorted(dependencies)])
 
 
-def stored_in(generation: Generation) -> set[Dependency]:
-    """The dependencies of a generation's rows."""
-    if DEPENDENCIES not in generation.manifest.extras:
+def stored_in(generation: Generation, damaged: Collection[str]) -> set[Dependency] | None:
+    """The dependencies of a generation's rows, or None if a shard that lists them is among the damaged ones."""
+    field = generation.manifest.extras.get(DEPENDENCIES)
+    if field is None:
         return set()
-    rows = generation.map(generation.manifest.extras[DEPENDENCIES]).whole().texts()
-    return {Dependency(*json.loads(row)) for row in rows}
+    if any(shard.path in damaged for shard in [*field.shards, *(field.index.shards if field.index else ())]):
+        return None
+    return {Dependency(*json.loads(row)) for row in generation.map(field).whole().texts()}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cachecomp.errors import CacheError
-from cachecomp.sources.pillow_setup import PillowSetup
+from cachecomp.sources.images.pillow_setup import PillowSetup
 
 
 class UnfitWorker(CacheError):

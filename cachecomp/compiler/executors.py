@@ -1,156 +1,125 @@
-"""Running shard tasks: on this thread, on threads, in fresh processes, or on the user's executor."""
+"""Runs shard tasks: on the calling thread, on threads, in fresh processes, or on the user's executor."""
 
 import collections
 import contextlib
+import dataclasses
+import logging
 import os
-import shutil
 import signal
-import sys
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from pathlib import Path
+from typing import Literal
 
-from cachecomp.compiler.dependencies import changed
-from cachecomp.compiler.encode import LoadFailed, StepFailed, name_of
+from cachecomp import tuning
+from cachecomp.compiler.dispatch import ProcessDispatcher, ThreadDispatcher
 from cachecomp.compiler.environment import UnfitWorker
-from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.task import Job, ShardGroup, ShardTask, run_sent_task, run_task
+from cachecomp.compiler.options import BuildOptions
+from cachecomp.compiler.shard_group import ShardGroup
+from cachecomp.compiler.task import Job, ShardTask, run_task
 from cachecomp.errors import CacheError, import_extra
 from cachecomp.machine import cores
-from cachecomp.steps.packages import release_of
 
-# Seconds of work from which it pays to start workers that import only numpy and a decoder, or torch as well.
-_WORTH_LIGHT_PROCESSES = 0.6
-_WORTH_TORCH_PROCESSES = 5.0
-_THREADED_ROW = 300e-6  # Seconds. On quicker rows, or with more threads, threads would queue for the GIL.
-_MOST_THREADS = 8
-Done = Callable[[ShardTask, ShardGroup], None]
+ExecutorKind = Literal["inline", "threads", "processes", "given"]
+OnDone = Callable[[ShardTask, ShardGroup], None]
+_log = logging.getLogger(__name__)
 
 
 def run_tasks(
     job: Job,
     tasks: Sequence[ShardTask],
     row_seconds: float,
-    workers: int | None,
-    executor: futures.Executor | None,
-    done: Done,
+    options: BuildOptions,
+    on_done: OnDone,
     say: Callable[[str], None],
-) -> None:
+) -> ExecutorKind:
+    """Run the tasks where they are done soonest, and return where that was. `on_done` is called on this thread."""
     queue = collections.deque(tasks)
+    count = min(cores() if options.workers is None else options.workers, len(tasks))
     seconds = row_seconds * sum(len(task.items) - len(task.copies) for task in tasks)
-    count = min(cores() if workers is None else workers, len(tasks))
-    own_code, light = bool(job.producer.own_code), job.producer.fused is not None
-    if isinstance(executor, futures.ThreadPoolExecutor):
-        job.producer.shares_process = True
-        return _drain(executor, _Local(job), queue, len(tasks), done)
-    patched = job.environment.pillow.patches
-    if patched and (executor or (own_code and count > 1)):
-        say(f"  building in this process: {'.'.join(next(iter(patched)))} is patched here, and would not be in others")
-    elif executor is not None:
-        job.producer.shares_process = True
-        return _drain(executor, _Sent(job, say), queue, len(tasks), done)
-    suits_threads = patched or not seconds or (row_seconds >= _THREADED_ROW and count <= _MOST_THREADS)
-    if count > 1 and not own_code and suits_threads:
-        with futures.ThreadPoolExecutor(count) as threads:
-            return _drain(threads, _Local(job), queue, 2 * count, done)
-    if patched:
-        count = 1
-    if not workers and not light and _WORTH_TORCH_PROCESSES < seconds < len(tasks):
+    kind, reason = _choose(job, options, count, row_seconds, seconds)
+    if kind == "processes" and not options.workers and not job.encoder.reader.applies_steps and seconds < len(tasks):
         # A few first rows overstate the cost of quick ones, so time a whole task before paying for torch's import.
-        started = time.perf_counter()
-        done(tasks[0], run_task(job, queue.popleft()))
-        seconds = (time.perf_counter() - started) * len(queue)
-    if count > 1 and (workers or seconds > (_WORTH_LIGHT_PROCESSES if light else _WORTH_TORCH_PROCESSES)):
+        started, first = time.perf_counter(), queue.popleft()
+        on_done(first, run_task(job, first))
+        kind, reason = _choose(job, options, count, row_seconds, (time.perf_counter() - started) * len(queue))
+    _log.info("%d shard tasks run %s: %s", len(queue), kind, reason)
+    if job.environment.pillow.patches and kind != "given" and (options.executor or (kind == "inline" and count > 1)):
+        say(f"  building in this process: {reason}")
+
+    if kind == "given":
+        assert options.executor is not None
+        job = dataclasses.replace(job, encoder=dataclasses.replace(job.encoder, shares_process=True))
+        has_threads = isinstance(options.executor, futures.ThreadPoolExecutor)
+        dispatcher = ThreadDispatcher(job) if has_threads else ProcessDispatcher(job, say)
+        _drain(options.executor, dispatcher, queue, len(queue), on_done)
+    elif kind == "threads":
+        with futures.ThreadPoolExecutor(count) as threads:
+            _drain(threads, ThreadDispatcher(job), queue, 2 * count, on_done)
+    elif kind == "processes":
+        helps = not job.encoder.own_code  # This process works too, unless the user's code might take it down.
         try:
-            # This process works too, unless the user's code might take it down.
-            with _processes(count if own_code else count - 1) as pool:
-                return _drain(pool, _Sent(job, say), queue, 2 * count, done, None if own_code else job)
+            with _processes(count - helps) as pool:
+                _drain(pool, ProcessDispatcher(job, say), queue, 2 * count, on_done, helps)
         except UnfitWorker as error:
             say(f"  building in one process. {error}")
-    while queue:
-        task = queue.popleft()
-        done(task, run_task(job, task))
+            kind = "inline"
+    for task in queue:
+        on_done(task, run_task(job, task))
+    return kind
 
 
-class _Local:
-    """Hands tasks to threads of this process."""
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-
-    def submit(self, executor: futures.Executor, task: ShardTask) -> futures.Future[ShardGroup]:
-        return executor.submit(run_task, self.job, task)
-
-    def result(self, future: futures.Future[ShardGroup], task: ShardTask) -> ShardGroup:
-        return future.result()
-
-
-class _Sent(_Local):
-    """Hands tasks to other processes, and does a task again here if its worker fared otherwise than we would."""
-
-    def __init__(self, job: Job, say: Callable[[str], None]) -> None:
-        super().__init__(job)
-        self._file, self._say, self._has_told = _write(job), say, False
-        self._variables = {each.name: os.environ.get(each.name) for each in job.dependencies if each.kind == "variable"}
-
-    def submit(self, executor: futures.Executor, task: ShardTask) -> futures.Future[ShardGroup]:
-        return executor.submit(run_sent_task, self._file, dict(self._variables), task)
-
-    def result(self, future: futures.Future[ShardGroup], task: ShardTask) -> ShardGroup:
-        try:
-            piece = future.result()
-        except (LoadFailed, StepFailed) as error:
-            return self._redo(task, f"a worker failed where this process does not ({error})")
-        if difference := self._difference(piece, task):
-            piece_folders = {Path(part.path).parent for part in piece.parts}
-            for folder in piece_folders:
-                shutil.rmtree(folder, ignore_errors=True)
-            return self._redo(task, difference)
-        return piece
-
-    def _difference(self, piece: ShardGroup, task: ShardTask) -> str | None:
-        if others := changed(set(piece.dependencies) - self.job.dependencies):
-            self._variables |= {each.name: os.environ.get(each.name) for each in others if each.kind == "variable"}
-            return f"a worker sees another {others[0]}"
-        for number, item in enumerate(task.items if piece.faults else ()):
-            was_skipped = piece.seen_keys[16 * number : 16 * number + 16].hex() in piece.faults
-            if was_skipped and all(row.fault is None for row in self.job.producer.rows([item], Recorder())):
-                return f"a worker cannot load {name_of(item)}"
-        return None
-
-    def _redo(self, task: ShardTask, reason: str) -> ShardGroup:
-        piece = run_task(self.job, task)
-        if not self._has_told:
-            self._say(f"  making some shards in this process: {reason}")
-            self._has_told = True
-        return piece
+def _choose(
+    job: Job, options: BuildOptions, count: int, row_seconds: float, seconds: float
+) -> tuple[ExecutorKind, str]:
+    """Choose an executor for `seconds` of work on `count` cores, and give the reason."""
+    own_code, patches = bool(job.encoder.own_code), job.environment.pillow.patches
+    if options.executor and (not patches or isinstance(options.executor, futures.ThreadPoolExecutor)):
+        return "given", "an executor was given"
+    if patches:
+        reason = f"{'.'.join(next(iter(patches)))} is patched here, and would not be in other processes"
+        return "inline" if own_code or count < 2 else "threads", reason
+    if count < 2:
+        return "inline", "there is one core or one task"
+    releases_gil = row_seconds >= tuning.THREADED_ROW_SECONDS and count <= tuning.MOST_BUILD_THREADS
+    if not own_code and (releases_gil or not seconds):
+        return "threads", "decoding and copying release the GIL"
+    if options.workers:
+        return "processes", "workers were asked for, and threads would queue for the GIL"
+    needs_torch = not job.encoder.reader.applies_steps
+    if seconds > (tuning.WORTH_TORCH_PROCESSES_SECONDS if needs_torch else tuning.WORTH_LIGHT_PROCESSES_SECONDS):
+        return "processes", "the work is worth starting them, and threads would queue for the GIL"
+    return "inline", "starting processes would take longer than the work"
 
 
 def _drain(
     executor: futures.Executor,
-    sender: _Local,
+    dispatcher: ThreadDispatcher,
     queue: collections.deque[ShardTask],
     window: int,
-    done: Done,
-    own_job: Job | None = None,
+    on_done: OnDone,
+    helps: bool = False,
 ) -> None:
-    """Tasks that are not done go back into the queue."""
+    """Keep up to `window` tasks submitted until all are done. After an error, the undone ones are in the queue again.
+
+    With `helps`, this thread takes tasks too.
+    """
     pending: dict[futures.Future[ShardGroup], ShardTask] = {}
+    workers = window // 2 - 1  # Besides this thread.
     try:
         while queue or pending:
-            # Towards the end, leave this process its share.
-            while queue and len(pending) < min(window, (window // 2 - 1) * len(queue) if own_job else window):
+            # Towards the end, submit fewer, to leave this thread its share.
+            while queue and len(pending) < (min(window, workers * len(queue)) if helps else window):
                 task = queue.popleft()
-                pending[sender.submit(executor, task)] = task
-            if own_job and queue:
+                pending[dispatcher.submit(executor, task)] = task
+            if helps and queue:
                 task = queue.popleft()
-                done(task, run_task(own_job, task))
-            for future in futures.wait(pending, 0 if own_job and queue else None, futures.FIRST_COMPLETED).done:
-                piece = sender.result(future, pending[future])
-                done(pending.pop(future), piece)
+                on_done(task, run_task(dispatcher.job, task))
+            timeout = 0 if helps and queue else None
+            for future in futures.wait(pending, timeout, futures.FIRST_COMPLETED).done:
+                group = dispatcher.result(future, pending[future])
+                on_done(pending.pop(future), group)
     except futures.BrokenExecutor as error:
         raise CacheError(
             "A worker died, killed or out of memory. The finished shards are kept: build again to resume, "
@@ -164,20 +133,33 @@ def _drain(
 
 @contextlib.contextmanager
 def _processes(count: int) -> Iterator[futures.Executor]:
-    """Fresh interpreters that do not run the user's `__main__`: a fork would hang once torch has used its threads."""
+    """Start fresh interpreters that do not run the user's `__main__`. A fork would hang once torch has used threads."""
     import loky
 
-    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-    one_thread["OMP_WAIT_POLICY"] = "PASSIVE"  # Tasks give torch the caller's number of threads, which must not spin.
-    pool = loky.ProcessPoolExecutor(count, initializer=_follow_parent, initargs=(os.getpid(),), env=one_thread)
+    variables = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+    variables["OMP_WAIT_POLICY"] = "PASSIVE"  # Tasks give torch the caller's number of threads, which must not spin.
+    pool = loky.ProcessPoolExecutor(count, initializer=_follow_parent, initargs=(os.getpid(),), env=variables)
     try:
         yield pool
     finally:
         pool.shutdown(kill_workers=True)
 
 
+def _follow_parent(parent: int) -> None:
+    """Have a worker end when its parent does, even one that was killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends its workers.
+    threading.Thread(target=watch, daemon=True).start()
+
+
 @contextlib.contextmanager
 def dask_executor(address: str) -> Iterator[futures.Executor]:
+    """Connect to a Dask scheduler, and give an executor for its workers."""
     distributed = import_extra("distributed", "dask", "--scheduler")
     try:
         client = distributed.Client(address, timeout=15, set_as_default=False)
@@ -190,38 +172,3 @@ def dask_executor(address: str) -> Iterator[futures.Executor]:
             yield client.get_executor(pure=False)
         except (distributed.KilledWorker, futures.CancelledError) as error:
             raise CacheError(f"The cluster gave up on a shard: {error!r}. Build again to resume.") from None
-
-
-def _follow_parent(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.1)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends its workers.
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _write(job: Job) -> str:
-    """The user's own modules go by value: what runs must be what was fingerprinted, not what is on disk by now."""
-    import cloudpickle
-
-    registered = cloudpickle.list_registry_pickle_by_value()
-    modules = [
-        module
-        for name, module in list(sys.modules.items())
-        if name == getattr(module, "__name__", None) and name not in registered
-        if str(vars(module).get("__file__")).endswith(".py") and not release_of(name)
-    ]
-    path = Path(job.staging, f"job-{uuid.uuid4().hex}")
-    try:
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-        data = cloudpickle.dumps(job)
-    except Exception as error:
-        raise UnfitWorker(f"The dataset or a cached step cannot be sent to workers: {error!r}.") from error
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
-    path.write_bytes(data)
-    return os.fspath(path)

@@ -1,16 +1,14 @@
-"""Rows that exist already: in the published generation, or staged by a build that did not finish."""
+"""Finds the rows that exist already: in the previous generation, or staged by a build that did not finish."""
 
-import contextlib
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterable
 
-import msgspec
 import numpy as np
 import xxhash
 
-from cachecomp.compiler.notes import read_checked
-from cachecomp.compiler.task import PIECE, ShardGroup
+from cachecomp.compiler.shard_group import ShardGroup
 from cachecomp.errors import CacheError
+from cachecomp.kernels.ops import Ints
+from cachecomp.sources.keys import Keys, as_keys, find
 from cachecomp.store.generation import Generation
 from cachecomp.store.image_info import INFO, info_name
 from cachecomp.store.leaf import Leaf
@@ -18,89 +16,102 @@ from cachecomp.store.manifest import FieldRecord
 from cachecomp.store.shards import ShardFile, pack
 from cachecomp.store.structure import Group, Layout, Node, field_names
 
-_LONGEST_RECORD = 256 << 20
-_NO_BYTES = xxhash.xxh3_128_hexdigest(b"")
+_CHECKSUM_OF_NOTHING = xxhash.xxh3_128_hexdigest(b"")
 
 
-def keys_name(rowset: str) -> str:
-    """The extra field that holds each row's key, and a last byte that says whether EXIF rotates it."""
-    return f"keys {rowset}".strip()
+class ReuseIndex:
+    """Shard groups, searchable by their rows' keys. It is never changed; its methods give new ones."""
+
+    def __init__(self, groups: Iterable[ShardGroup] = ()) -> None:
+        self.groups = tuple(group for group in groups if group.files)
+        self.keys = as_keys(b"".join(group.keys for group in self.groups))
+        self._starts = np.cumsum([0, *(group.rows for group in self.groups)])
+
+    def locate(self, keys: Keys) -> tuple[Ints, Ints]:
+        """For each key, the number of a group that has such a row, or -1, and the row's place in that group."""
+        found = find(keys, self.keys)
+        numbers = np.searchsorted(self._starts, found, side="right") - 1
+        return numbers, found - self._starts[numbers]
+
+    def without(self, ids: Collection[str]) -> "ReuseIndex":
+        """The index of all groups but these."""
+        return ReuseIndex(group for group in self.groups if group.id not in ids)
 
 
-def parts_of(generation: Generation, field: FieldRecord) -> list[ShardFile]:
-    rows = generation.manifest.rows_of(field)
-    index = field.index and generation.map(field.index)
-    parts = []
-    for number, shard in enumerate(field.shards):
-        shape, packed = pack(index.shards[number][:, 1:]) if index else (field.shape, b"")
-        count = min(field.shard_rows, rows - number * field.shard_rows)
-        path = str(generation.folder / shard.path)
-        parts.append(ShardFile(path, generation.header, shard.size, shard.checksum, count, shape, packed))
-    return parts
-
-
-def stored_parts(generation: Generation, node: Node) -> dict[str, tuple[Leaf, list[ShardFile]]]:
-    """The shards of each field under a node, in the order of a layout: a PIL image is followed by its `info`."""
-    manifest, found = generation.manifest, {}
-    for name in field_names(node):
-        field = manifest.fields[name]
-        found[name] = field.leaf, parts_of(generation, field)
-        if info := manifest.extras.get(info_name(name)):
-            found[info_name(name)] = INFO, parts_of(generation, info)
-        elif field.leaf.kind == "pil":  # Where every `info` is empty, none is stored.
-            found[info_name(name)] = INFO, [ShardFile("", 0, 0, _NO_BYTES, part.rows, (0,)) for part in found[name][1]]
-    return found
+def keys_name(field: str) -> str:
+    """The name of the extra field that holds each row's key, and in a last byte whether its warning applies."""
+    return f"keys {field}".strip()
 
 
 def stored_nodes(template: Node, sample: Node) -> dict[str, Node]:
-    """For each row set or column that a source's `sample` names, the part of a stored sample that it became."""
+    """For each field that a source's `sample` names, the part of a stored sample that it became."""
     if isinstance(template, str):
         return {template: sample}
     pairs = zip(template.members, sample.members if isinstance(sample, Group) else (), strict=True)
     return {name: node for pair in pairs for name, node in stored_nodes(*pair).items()}
 
 
-def published(generation: Generation, name: str, damaged: Collection[str]) -> list[ShardGroup]:
-    """A row set's pieces in a generation, without those of which any shard is damaged."""
-    manifest, made = generation.manifest, generation.manifest.provenance[name]
-    names = field_names(made.node)
-    fields = [manifest.fields[each] for each in names]
-    fields += [manifest.extras[info_name(each)] for each in names if info_name(each) in manifest.extras]
+def stored_files(generation: Generation, node: Node) -> dict[str, tuple[Leaf, list[ShardFile]]]:
+    """The shards of each field under a node, in the order of a layout: a PIL image is followed by its `info`."""
+    manifest, found = generation.manifest, {}
+    for name in field_names(node):
+        field = manifest.fields[name]
+        files = _shard_files(generation, field)
+        found[name] = field.leaf, files
+        if field.leaf.kind != "pil":
+            continue
+        if info := manifest.extras.get(info_name(name)):
+            found[info_name(name)] = INFO, _shard_files(generation, info)
+        else:  # Where every `info` is empty, none is stored.
+            found[info_name(name)] = INFO, [ShardFile("", 0, 0, _CHECKSUM_OF_NOTHING, f.rows, (0,)) for f in files]
+    return found
+
+
+def _shard_files(generation: Generation, field: FieldRecord) -> list[ShardFile]:
+    rows = generation.manifest.rows_of(field)
+    shapes = generation.map(field.index).whole().data[:, 1:] if field.index else None
+    files = []
+    for number, shard in enumerate(field.shards):
+        start = number * field.shard_rows
+        count = min(field.shard_rows, rows - start)
+        shape, packed = (field.shape, b"") if shapes is None else pack(shapes[start : start + count])
+        path = str(generation.folder / shard.path)
+        files.append(ShardFile(path, generation.header, shard.size, shard.checksum, count, shape, packed))
+    return files
+
+
+def published_groups(generation: Generation, name: str, damaged: Collection[str]) -> list[ShardGroup]:
+    """An indexed field's groups in a generation, without those of which any shard is damaged."""
+    manifest, provenance = generation.manifest, generation.manifest.provenance[name]
+    names = field_names(provenance.node)
+    fields = [manifest.fields[name] for name in names]
+    fields += [manifest.extras[info_name(name)] for name in names if info_name(name) in manifest.extras]
     keys_field = manifest.extras[keys_name(name)]
-    indices = [shard for field in fields if field.index for shard in field.index.shards]
-    if any(shard.path in damaged for shard in keys_field.shards + indices):
+    needed_for_all = [keys_field, *(field.index for field in fields if field.index)]
+    if any(shard.path in damaged for field in needed_for_all for shard in field.shards):
         return []
     try:
         keys = generation.map(keys_field).whole().data
-        stored = stored_parts(generation, made.node)
+        stored = stored_files(generation, provenance.node)
     except CacheError:
         return []
-    leaves = {each: leaf for each, (leaf, _) in stored.items()}
-    layout = Layout(made.node, leaves, tuple(len(parts[0].shape) for _, parts in stored.values()))
-    shard_rows, pieces = fields[0].shard_rows, []
-    for number, parts in enumerate(zip(*(parts for _, parts in stored.values()), strict=True)):
-        if not any(field.shards[number].path in damaged for field in fields):
-            rows = keys[number * shard_rows : (number + 1) * shard_rows]
-            held, rotated = np.ascontiguousarray(rows[:, :16]).tobytes(), rows[:, 16].tobytes()
-            pieces.append(
-                ShardGroup(
-                    made.fingerprint,
-                    manifest.format,
-                    shard_rows,
-                    layout,
-                    list(parts),
-                    held,
-                    rotated,
-                    was_published=True,
-                )
-            )
-    return pieces
-
-
-def staged(staging: Path) -> Iterator[tuple[Path, ShardGroup]]:
-    for record in sorted(staging.glob(f"piece-*/{PIECE}")):
-        with contextlib.suppress(OSError, msgspec.MsgspecError):
-            piece = msgspec.msgpack.decode(read_checked(record, _LONGEST_RECORD), type=ShardGroup)
-            # The cache may have been moved since.
-            parts = [msgspec.structs.replace(p, path=str(record.with_name(str(n)))) for n, p in enumerate(piece.parts)]
-            yield record.parent, msgspec.structs.replace(piece, parts=parts)
+    leaves = {name: leaf for name, (leaf, _) in stored.items()}
+    layout = Layout(provenance.node, leaves, tuple(len(files[0].shape) for _, files in stored.values()))
+    shard_rows, groups = fields[0].shard_rows, []
+    for number, files in enumerate(zip(*(files for _, files in stored.values()), strict=True)):
+        if any(field.shards[number].path in damaged for field in fields):
+            continue
+        rows = keys[number * shard_rows : (number + 1) * shard_rows]
+        group = ShardGroup(
+            id=f"{manifest.generation}/{number}",
+            fingerprint=provenance.fingerprint,
+            format=manifest.format,
+            chunk_rows=shard_rows,
+            layout=layout,
+            files=list(files),
+            keys=rows[:, :16].tobytes(),
+            warned=rows[:, 16].tobytes(),
+            has_published_rows=True,
+        )
+        groups.append(group)
+    return groups

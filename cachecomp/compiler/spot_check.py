@@ -2,42 +2,110 @@
 
 import bisect
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cachecomp.compiler.encode import AtHand, SampleEncoder, name_of
+from cachecomp import tuning
+from cachecomp.compiler.encode import InMemory, LoadFailed, Row, SampleEncoder, name_of
+from cachecomp.compiler.pipelines import pipelines_of
 from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.reuse import stored_nodes
-from cachecomp.sources.source import Source
-from cachecomp.steps.pipeline import Pipeline
+from cachecomp.compiler.reuse import ReuseIndex, stored_nodes
+from cachecomp.compiler.scan import FieldSnapshot, Snapshot
+from cachecomp.compiler.shard_group import GroupReader, ShardGroup
+from cachecomp.kernels.ops import Ints
 from cachecomp.store.block import Block
 from cachecomp.store.generation import Generation
 from cachecomp.store.leaf import decoder
 from cachecomp.store.structure import field_names
 
-_ROWS = 3
-_SECONDS = 1.0  # After which no further row is begun.
 _ROUNDING = 1e-5  # Of a row's largest value. A sum of floats changes by about that with the number of threads.
 
 
-def choose(candidates: Sequence[int] | NDArray[np.int64]) -> Iterator[int]:
-    """A few of the candidates, others each time, for as long as checking them is quick."""
-    deadline = time.monotonic() + _SECONDS
-    for place in np.random.default_rng().choice(len(candidates), min(_ROWS, len(candidates)), replace=False):
-        yield int(candidates[place])
+class Verdict(NamedTuple):
+    """What a check of some shard groups found."""
+
+    stale_row: str | None = None  # The name of a row that came out otherwise, which condemns them all.
+    corrupt: Sequence[ShardGroup] = ()  # Groups that differ because the disk changed them, which condemns no others.
+
+
+def choose(candidates: Ints) -> Iterator[int]:
+    """Yield a few of the candidates, others each time, for as long as checking them is quick."""
+    deadline = time.monotonic() + tuning.SPOT_CHECK_SECONDS
+    count = min(tuning.SPOT_CHECK_ROWS, len(candidates))
+    for candidate in np.random.default_rng().choice(candidates, count, replace=False).tolist():
+        yield candidate
         if time.monotonic() > deadline:
             return
 
 
-def are_same(made: Sequence[NDArray[Any]], stored: Sequence[NDArray[Any]]) -> bool:
-    """Whether two rows have the same arrays, up to the rounding of floats."""
-    return len(made) == len(stored) and all(map(_is_same, made, stored))
+def remake(field: FieldSnapshot, row: int, recorder: Recorder) -> Row | None:
+    """Make one row again. Returns None where a dataset's own data is out of reach, which its `version` allows."""
+    try:
+        made = field.encoder.row(field.source.items[row], recorder)
+    except LoadFailed:
+        if field.source.paths:
+            raise
+        return None
+    return None if made.fault and not field.source.paths else made
+
+
+def check_groups(field: FieldSnapshot, groups: Sequence[ShardGroup], with_info: bool, recorder: Recorder) -> Verdict:
+    """Check a few rows of an indexed field. `with_info` also compares the `info` of images."""
+    index, corrupt = ReuseIndex(groups), []
+    numbers, places = index.locate(field.keys.keys)
+    for row in choose(np.flatnonzero(numbers >= 0)):
+        group, made = index.groups[numbers[row]], remake(field, row, recorder)
+        if made is None or _is_stored(made, group, int(places[row]), with_info):
+            continue
+        if group.is_intact():
+            return Verdict(stale_row=name_of(field.source.items[row]))
+        corrupt.append(group)
+    return Verdict(corrupt=corrupt)
+
+
+def check_streamed(snapshot: Snapshot, previous: Generation, recorder: Recorder) -> str | None:
+    """Check the streamed fields that code makes, among their first rows. Returns the name of a row that differs."""
+    source, schema = snapshot.source, snapshot.source.schema
+    skipped = sorted(row.index for row in previous.manifest.skipped)
+    first_partition = None
+    for name, node in stored_nodes(schema.sample, previous.manifest.sample).items():
+        pipelines = pipelines_of(name, schema, snapshot.pipelines)
+        is_copied = name in schema.leaves and not any(pipeline.cached for pipeline in pipelines)
+        if name in source.indexed or is_copied:
+            continue
+        first_partition = first_partition or next(source.partitions())
+        rows = first_partition[name]
+        values = list(map(decoder(schema.leaves[name]), rows.rows())) if isinstance(rows, Block) else rows
+        encoder = SampleEncoder(name, InMemory(values), pipelines)
+        for index in choose(np.setdiff1d(np.arange(len(values)), skipped)):
+            made, place = encoder.row(index, recorder), index - bisect.bisect(skipped, index)
+            stored = {field: previous.map(previous.manifest.fields[field]).row(place) for field in field_names(node)}
+            if made.layout is None or made.layout.node != node or not _has_arrays(made, stored):
+                return name_of(index)
+    return None
+
+
+def _is_stored(made: Row, group: ShardGroup, place: int, with_info: bool) -> bool:
+    if made.layout is None or made.layout != group.layout:
+        return False
+    try:
+        stored = dict(zip(made.layout.leaves, GroupReader(group).row(place).arrays, strict=True))
+    except (OSError, ValueError):  # A staged shard that a power cut emptied.
+        return False
+    return _has_arrays(made, stored if with_info else {name: stored[name] for name in field_names(made.layout.node)})
+
+
+def _has_arrays(made: Row, stored: Mapping[str, NDArray[Any]]) -> bool:
+    assert made.layout is not None
+    arrays = dict(zip(made.layout.leaves, made.arrays, strict=True))
+    return all(_is_same(arrays[name], array) for name, array in stored.items())
 
 
 def _is_same(made: NDArray[Any], stored: NDArray[Any]) -> bool:
+    """Whether two arrays are equal, up to the rounding of floats."""
     if (made.shape, made.dtype) != (stored.shape, stored.dtype):
         return False
     if made.dtype.kind not in "fc":
@@ -46,33 +114,3 @@ def _is_same(made: NDArray[Any], stored: NDArray[Any]) -> bool:
     # A lone number is more likely a label or a time than a sum over many values.
     tolerance = _ROUNDING * largest if made.size > 1 and made.dtype.itemsize <= 4 else 0.0
     return np.allclose(made, stored, rtol=0, atol=tolerance, equal_nan=True)
-
-
-def columns(
-    source: Source, pipelines_of: Callable[[str], list[Pipeline]], previous: Generation, recorder: Recorder
-) -> str | None:
-    """Check the streamed columns that code makes, among their first rows. Returns the name of a row that differs."""
-    nodes = {
-        name: node
-        for name, node in stored_nodes(source.sample, previous.manifest.sample).items()
-        if name not in source.rowsets and (name not in source.leaves or any(each.cached for each in pipelines_of(name)))
-    }
-    if not nodes:
-        return None
-    first_rows = next(source.columns())
-    skipped = sorted(each.index for each in previous.manifest.skipped)
-    for name, node in nodes.items():
-        rows = first_rows[name]
-        values = list(map(decoder(source.leaves[name]), rows.rows())) if isinstance(rows, Block) else rows
-        producer = SampleEncoder(name, AtHand(values), pipelines_of(name), skip=False)
-        for index in choose(np.setdiff1d(np.arange(len(values)), skipped)):
-            (row,) = producer.rows([index], recorder)
-            assert producer.layout is not None
-            if producer.layout.node != node:
-                return name_of(index)
-            made = dict(zip(producer.layout.leaves, row.arrays, strict=True))
-            place = index - bisect.bisect(skipped, index)
-            stored = [previous.map(previous.manifest.fields[each]).row(place) for each in field_names(node)]
-            if not are_same([made[each] for each in field_names(node)], stored):
-                return name_of(index)
-    return None

@@ -1,91 +1,108 @@
-"""Writing the parts of a sample that come as a stream: labels, tables, iterable datasets."""
+"""Writes a source's streamed fields: labels, a table's columns, the samples of an iterable dataset."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cachecomp.compiler.encode import AtHand, SampleEncoder
-from cachecomp.compiler.plan import Plan
+from cachecomp.compiler.encode import InMemory, SampleEncoder, check_layout
+from cachecomp.compiler.pipelines import pipelines_of
+from cachecomp.compiler.recorder import Recorder
+from cachecomp.compiler.scan import Snapshot
 from cachecomp.errors import CacheError
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf, decoder
 from cachecomp.store.shards import FieldWriter, ShardFile
-from cachecomp.store.structure import Node
+from cachecomp.store.structure import Layout, Node
 
 _ROWS_AT_ONCE = 256
+_CHANGED = "The source changed while it was being read. Build again."
 
 
 class WrittenField(NamedTuple):
+    """What one of the source's fields became: a part of the sample, and the shards of each stored field."""
+
     node: Node
-    fields: dict[str, tuple[Leaf, list[ShardFile]]]
+    files: dict[str, tuple[Leaf, list[ShardFile]]]
 
 
-class _Column:
-    def __init__(self, plan: Plan, name: str, stack: contextlib.ExitStack) -> None:
-        self._plan, self._name, self._stack = plan, name, stack
-        self._load = AtHand()
-        self._producer = SampleEncoder(name, self._load, plan.pipelines_of(name), skip=False)
-        self._has_steps = any(each.cached or each.max_short_side for each in self._producer.pipelines)
+def write_streamed(
+    snapshot: Snapshot, keep: NDArray[np.bool_] | None, recorder: Recorder, advance: Callable[[int], object]
+) -> dict[str, WrittenField]:
+    """Read the source's partitions and write them to staged shards.
+
+    Where an indexed field has skipped rows, `keep` says for each of the source's rows whether it stays.
+    """
+    writers: dict[str, _StreamWriter] = {}
+    start = 0
+    with contextlib.ExitStack() as stack:
+        for partition in snapshot.source.partitions():
+            count = len(next(iter(partition.values()), ()))
+            if keep is not None and start + count > len(keep):
+                raise CacheError(_CHANGED)
+            for name, rows in partition.items():
+                if name not in writers:
+                    writers[name] = _StreamWriter(snapshot, name, recorder)
+                    stack.callback(writers[name].abandon)
+                writers[name].add(rows if keep is None else _select(rows, keep[start : start + count]), start)
+            start += count
+            advance(count)
+        if writers and keep is not None and start != len(keep):
+            raise CacheError(_CHANGED)
+        return {name: writer.finish() for name, writer in writers.items()}
+
+
+def _select(rows: Block | list[Any], keep: NDArray[np.bool_]) -> Block | list[Any]:
+    if keep.all():
+        return rows
+    return rows.where(keep) if isinstance(rows, Block) else [rows[place] for place in np.flatnonzero(keep)]
+
+
+class _StreamWriter:
+    """Writes one streamed field. Blocks go straight to disk, unless cached steps must run on their rows."""
+
+    def __init__(self, snapshot: Snapshot, name: str, recorder: Recorder) -> None:
+        self._snapshot, self._name, self._recorder = snapshot, name, recorder
+        pipelines = pipelines_of(name, snapshot.source.schema, snapshot.pipelines)
+        self._has_steps = any(pipeline.cached or pipeline.max_short_side for pipeline in pipelines)
+        self._partition = InMemory()
+        self._encoder = SampleEncoder(name, self._partition, pipelines)
+        self._layout: Layout | None = None
         self._writers: dict[str, tuple[Leaf, FieldWriter]] = {}
 
     def add(self, rows: Block | list[Any], start: int) -> None:
         if isinstance(rows, Block):
-            leaf = self._plan.source.leaves[self._name]
+            leaf = self._snapshot.source.schema.leaves[self._name]
             if not self._has_steps:
-                return self._write(self._name, leaf, rows)
+                self._write(self._name, leaf, rows)
+                return
             rows = list(map(decoder(leaf), rows.rows()))
-        self._load.values, self._load.start = rows, start
+        self._partition.values, self._partition.start = rows, start
         for first in range(start, start + len(rows), _ROWS_AT_ONCE):
-            items = range(first, min(first + _ROWS_AT_ONCE, start + len(rows)))
-            made = [row.arrays for row in self._producer.rows(items, self._plan.recorder)]
-            assert self._producer.layout is not None
-            for (name, leaf), arrays in zip(self._producer.layout.leaves.items(), zip(*made, strict=True), strict=True):
-                self._write(name, leaf, Block.of_rows(arrays))
+            self._encode(range(first, min(first + _ROWS_AT_ONCE, start + len(rows))))
+
+    def _encode(self, indices: range) -> None:
+        made = []
+        for row, index in zip(self._encoder.rows(indices, self._recorder), indices, strict=True):
+            assert row.layout is not None
+            self._layout = check_layout(row.layout, self._layout, index)
+            made.append(row.arrays)
+        assert self._layout is not None
+        for (name, leaf), arrays in zip(self._layout.leaves.items(), zip(*made, strict=True), strict=True):
+            self._write(name, leaf, Block.of_rows(arrays))
 
     def _write(self, name: str, leaf: Leaf, block: Block) -> None:
         if name not in self._writers:
-            writer = FieldWriter(self._plan.output.scratch(), self._plan.options.format, leaf.stored)
-            self._stack.callback(writer.abandon)
-            self._writers[name] = leaf, writer
+            stem, format = self._snapshot.output.scratch(), self._snapshot.options.format
+            self._writers[name] = leaf, FieldWriter(stem, format, leaf.stored)
         self._writers[name][1].add(block)
 
     def finish(self) -> WrittenField:
-        fields = {name: (leaf, writer.finish()) for name, (leaf, writer) in self._writers.items()}
-        return WrittenField(self._producer.layout.node if self._producer.layout else self._name, fields)
+        files = {name: (leaf, writer.finish()) for name, (leaf, writer) in self._writers.items()}
+        return WrittenField(self._layout.node if self._layout else self._name, files)
 
-
-def write_columns(
-    plan: Plan, keep: NDArray[np.bool_] | None, advance: Callable[[int], object]
-) -> dict[str, WrittenField]:
-    """`keep` has an entry for each of the source's rows, where row sets tell how many there are."""
-    columns: dict[str, _Column] = {}
-    start = 0
-    with contextlib.ExitStack() as stack:
-        for chunk in plan.source.columns():
-            count = len(next(iter(chunk.values()), ()))
-            if keep is not None and start + count > len(keep):
-                raise CacheError("The source changed while it was being read. Build again.")
-            for name, rows in chunk.items():
-                if keep is not None and not (kept := keep[start : start + count]).all():
-                    rows = rows.where(kept) if isinstance(rows, Block) else [rows[row] for row in np.flatnonzero(kept)]
-                if name not in columns:
-                    columns[name] = _Column(plan, name, stack)
-                columns[name].add(rows, start)
-            start += count
-            advance(count)
-        if columns and keep is not None and start != len(keep):
-            raise CacheError("The source changed while it was being read. Build again.")
-        return {name: column.finish() for name, column in columns.items()}
-
-
-def write_extra(plan: Plan, leaf: Leaf, blocks: Iterable[Block]) -> tuple[Leaf, list[ShardFile]]:
-    writer = FieldWriter(plan.output.scratch(), plan.options.format, leaf.stored)
-    try:
-        for block in blocks:
-            writer.add(block)
-        return leaf, writer.finish()
-    finally:
-        writer.abandon()
+    def abandon(self) -> None:
+        for _, writer in self._writers.values():
+            writer.abandon()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cachecomp.sources.pillow_setup import PillowSetup
-from cachecomp.sources.source import Source, digest
+from cachecomp.sources.images.pillow_setup import PillowSetup
+from cachecomp.sources.keys import digest
 from cachecomp.steps.packages import package_versions
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.reach import trace
@@ -13,37 +13,49 @@ from cachecomp.steps.reach import trace
 
 @dataclass(frozen=True)
 class Toolchain:
-    """Rows that were made with another toolchain are stale."""
+    """What one field, or a whole cache, is made with. Rows that were made with another are stale."""
 
-    identity: dict[str, str]
+    own_code: str  # A digest of the user's loaders and stored steps, and all that they reach. Empty if there are none.
     versions: dict[str, str]  # Of installed distributions.
+    pillow_setup: str  # A digest of its plug-ins, switches and patches.
     leniency: dict[str, float]  # Pillow's limits. Rows stay valid when these are raised.
-    has_own_code: bool  # Whether a loader or a stored step is the user's.
-    memoised: tuple[Any, ...]
+    memoised: tuple[Any, ...]  # The user's functions under `functools.cache`.
+
+    @property
+    def digest(self) -> str:
+        return digest(self.own_code, self.versions, self.pillow_setup)
 
 
-def toolchain_of(source: Source, pipelines: Sequence[Pipeline]) -> Toolchain:
-    """Find what the source's loaders and the cached steps rest on, without running them."""
+def toolchain_of(loaders: Sequence[Any], pipelines: Sequence[Pipeline], opens_files: bool) -> Toolchain:
+    """Find what a field's loaders and cached steps rest on, without running them."""
     steps = [step for pipeline in pipelines for step in pipeline.cached]
-    files = [rowset for rowset in source.rowsets.values() if rowset.are_files]
-    own_code = [*source.code, *(loader for rowset in files for loader in rowset.load.own_code)]
-    own_code += [step.call for step in steps if step.api == "user"]
-    reach = trace(own_code)
+    code = [*loaders, *(step.call for step in steps if step.api == "user")]
+    reach = trace(code)
     packages = set(reach.packages)
-    if own_code or steps or any(pipeline.max_short_side for pipeline in pipelines):
+    if code or steps or any(pipeline.max_short_side for pipeline in pipelines):
         packages |= {"PIL", "torch", "torchvision"}
-    if own_code:
+    if code:
         packages.add("numpy")  # Code can call the methods of an array without naming numpy.
-    identity, leniency = {"own_code": reach.digest}, {}
-    if files or own_code:
+    pillow_setup, leniency = "", {}
+    if opens_files or code:
         setup = PillowSetup.current()
         plugins = trace([setup.openers, setup.decoders, setup.switches, setup.patches])
         packages |= {"PIL", *plugins.packages}
-        identity["pillow_setup"], leniency = plugins.digest, setup.leniency
-    versions = package_versions(packages)
-    return Toolchain(identity | {"packages": digest(versions)}, versions, leniency, bool(own_code), reach.memoised)
+        pillow_setup, leniency = plugins.digest, setup.leniency
+    return Toolchain(reach.digest if code else "", package_versions(packages), pillow_setup, leniency, reach.memoised)
+
+
+def combined(toolchains: Sequence[Toolchain]) -> Toolchain:
+    """The toolchain of a cache, from those of its fields."""
+    return Toolchain(
+        own_code="".join(toolchain.own_code for toolchain in toolchains),
+        versions={name: version for toolchain in toolchains for name, version in toolchain.versions.items()},
+        pillow_setup=max(toolchain.pillow_setup for toolchain in toolchains),  # All that have one have the same.
+        leniency={name: limit for toolchain in toolchains for name, limit in toolchain.leniency.items()},
+        memoised=tuple(function for toolchain in toolchains for function in toolchain.memoised),
+    )
 
 
 def is_as_lenient(now: dict[str, float], before: dict[str, float]) -> bool:
     """Whether every file that Pillow opened under the earlier limits opens under today's."""
-    return all(now.get(name, value) >= value for name, value in before.items())
+    return all(now.get(name, limit) >= limit for name, limit in before.items())

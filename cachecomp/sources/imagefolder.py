@@ -1,19 +1,21 @@
-"""Folders of images: listed from a recipe, or taken from a torchvision ImageFolder."""
+"""A folder of images as a source: listed from a recipe, or taken from a torchvision ImageFolder."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from torch.utils import data
 from torchvision.datasets import folder
 
-from cachecomp.errors import CacheError, suggest
-from cachecomp.sources.files import CustomLoader, Decoder
-from cachecomp.sources.source import IndexedSource, Load, Source, digest
+from cachecomp.kernels.ops import Ints
+from cachecomp.sources.images.field import ImageFiles
+from cachecomp.sources.images.listing import Listing
+from cachecomp.sources.images.readers import CustomLoader, ImageDecoder
+from cachecomp.sources.keys import digest
+from cachecomp.sources.source import Schema, Source, SourceFingerprint, StreamPartition
+from cachecomp.sources.wrapping import class_metadata
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import flatten
@@ -22,131 +24,99 @@ from cachecomp.store.leaf import Leaf
 from cachecomp.store.structure import Group
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+class ImageSource(Source):
+    """Images without labels. A sample is the image alone."""
+
+    def __init__(self, listing: Listing, reader: ImageDecoder | CustomLoader) -> None:
+        self.schema = Schema("image", [Pipeline((), primary=True)])
+        self.indexed = {"image": ImageFiles(listing.paths, reader)}
+        self.notes, self._listing = listing.notes, listing
+
+    def fingerprint(self) -> SourceFingerprint:
+        if self._listing.indices is None:
+            return SourceFingerprint({})
+        return SourceFingerprint({"source_indices": digest(self._listing.indices.tobytes())})
+
+    def indices(self) -> Iterable[Ints] | None:
+        return None if self._listing.indices is None else [self._listing.indices]
 
 
-def classes_in(root: Path) -> list[str]:
-    classes = [name for name in _subfolders(root) if not _is_hidden(name)]
-    if not classes:
-        raise CacheError(f"{root} has no folder for each class. For images without labels, use `images:`.")
-    return classes
+class LabelledImageSource(ImageSource):
+    """Samples of an image and its label."""
+
+    def __init__(
+        self,
+        listing: Listing,
+        reader: ImageDecoder | CustomLoader,
+        classes: dict[str, Any],
+        pipelines: Sequence[Pipeline] = (Pipeline((0,), primary=True),),
+    ) -> None:
+        """`classes` has the manifest's `classes` and `class_to_idx`."""
+        super().__init__(listing, reader)
+        self.schema = Schema(
+            sample=Group("tuple", ("image", "label")),
+            pipelines=pipelines,
+            leaves={"label": Leaf("number", "int64")},
+            input="8-bit" if isinstance(reader, ImageDecoder) else "unknown",
+        )
+        self._classes = classes
+        are_integers = set(map(type, listing.labels)) == {int}
+        self._labels = np.array(listing.labels, np.int64) if are_integers else listing.labels
+
+    def fingerprint(self) -> SourceFingerprint:
+        own = {"labels": fingerprint(self._labels), "classes": digest(self._classes)}
+        return SourceFingerprint(own | super().fingerprint().digests)
+
+    def partitions(self) -> Iterator[StreamPartition]:
+        yield {"label": self._labels if isinstance(self._labels, list) else Block(self._labels)}
+
+    def estimate(self) -> tuple[int, int]:
+        return len(self._labels), 8 * len(self._labels)
+
+    def metadata(self) -> dict[str, Any]:
+        return self._classes
 
 
-def _subfolders(root: Path) -> list[str]:
-    if not root.is_dir():
-        near = suggest(root.name, os.listdir(root.parent)) if root.parent.is_dir() else ""
-        raise CacheError(f"There is no folder {root}. Paths are relative to the recipe's file. {near}")
-    return sorted(entry.name for entry in os.scandir(root) if entry.is_dir())
+def from_object(dataset: Any) -> Source | None:
+    """The source of an ImageFolder or DatasetFolder, or of a Subset or ConcatDataset of such that are alike.
 
-
-@dataclass
-class Listing:
-    paths: list[str]
-    labels: list[Any]
-    notes: list[str]
-
-    @staticmethod
-    def of(root: Path, classes: Sequence[str] | None) -> "Listing":
-        """torchvision's files and order, without hidden folders and macOS's `._` files. No classes: all of `root`."""
-        hidden_folders = {name for name in _subfolders(root) if _is_hidden(name)}
-        hidden_files, start = [], len(os.path.join(root, ""))
-
-        def is_wanted(path: str) -> bool:
-            if not path.lower().endswith(folder.IMG_EXTENSIONS):
-                return False
-            if os.sep + "." not in path[start - 1 :] and "__MACOSX" not in path:
-                return True
-            *folders, name = path[start:].split(os.sep)
-            if depth := next((depth for depth, each in enumerate(folders, 1) if _is_hidden(each)), 0):
-                hidden_folders.add(os.sep.join(folders[:depth]))
-            elif name.startswith("._"):
-                hidden_files.append(path)
-            return not depth and not name.startswith("._")
-
-        numbers = {name: number for number, name in enumerate(classes or [""])}
-        samples = folder.make_dataset(root, numbers, is_valid_file=is_wanted, allow_empty=True)
-        if not samples:
-            raise CacheError(f"{root} holds no images. These endings count: {', '.join(folder.IMG_EXTENSIONS)}.")
-        counts = {"hidden folder(s)": len(hidden_folders), "hidden '._' file(s)": len(hidden_files)}
-        notes = [f"left out {count} {what}" for what, count in counts.items() if count]
-        return Listing([path for path, _ in samples], [label for _, label in samples], notes)
-
-    def part(self, root: Path, part: tuple[float, float], seed: int) -> "Listing":
-        """By a hash of each path within the folder, so that a file keeps its side when others come and go."""
-        start = len(os.path.join(root, ""))
-        hashes = (xxhash.xxh3_64_intdigest(os.fsencode(path[start:].replace(os.sep, "/")), seed) for path in self.paths)
-        kept = [row for row, each in enumerate(hashes) if part[0] <= (each >> 11) / 2**53 < part[1]]
-        if not kept:
-            raise CacheError(f"`part: {list(part)}` selects none of the {len(self.paths)} images in {root}. Widen it.")
-        return Listing([self.paths[row] for row in kept], [self.labels[row] for row in kept], self.notes)
-
-
-def files_rowset(paths: list[str], load: Load) -> IndexedSource:
-    method = digest(load.mode, load.exif) if isinstance(load, Decoder) else fingerprint(load.own_code)
-    return IndexedSource(paths, load, method)
-
-
-def unlabelled(listing: Listing, load: Load) -> Source:
-    rowsets = {"image": files_rowset(listing.paths, load)}
-    return Source("image", [Pipeline((), primary=True)], {}, rowsets=rowsets, notes=listing.notes)
-
-
-def labelled(listing: Listing, load: Load, facts: dict[str, Any]) -> Source:
-    labels = listing.labels
-    numbers = np.array(labels, np.int64) if set(map(type, labels)) == {int} else None
-
-    def columns() -> Iterator[dict[str, Block | list[Any]]]:
-        yield {"label": labels if numbers is None else Block(numbers)}
-
-    return Source(
-        Group("tuple", ("image", "label")),
-        [Pipeline((0,), primary=True)],
-        {"labels": fingerprint(labels if numbers is None else numbers), "classes": digest(facts)},
-        "8-bit" if isinstance(load, Decoder) else "unknown",
-        {"image": files_rowset(listing.paths, load)},
-        columns,
-        {"label": Leaf("number", "int64")},
-        lambda: (len(labels), 8 * len(labels)),
-        lambda: facts,
-        listing.notes,
-    )
-
-
-def _samples(dataset: Any) -> tuple[list[Any], list[Any]]:
-    """The (path, label) pairs and the folders under a dataset. No folders if anything else is under it."""
-    reads = getattr(type(dataset), "__getitem__", None)
-    if reads is folder.DatasetFolder.__getitem__ and type(dataset).__len__ is folder.DatasetFolder.__len__:
-        return list(dataset.samples), [dataset]
-    if type(dataset) is data.Subset:
-        samples, folders = _samples(dataset.dataset)
-        return [samples[index] for index in dataset.indices] if folders else [], folders
-    parts = [_samples(part) for part in dataset.datasets] if type(dataset) is data.ConcatDataset else []
-    if not all(folders for _, folders in parts):
-        return [], []
-    return [each for samples, _ in parts for each in samples], [each for _, folders in parts for each in folders]
-
-
-def from_object(dataset: Any, facts: dict[str, Any]) -> Source | None:
-    """For an ImageFolder or DatasetFolder, or a Subset or ConcatDataset of such that load and transform alike."""
-    samples, folders = _samples(dataset)
-    ways = [(each.loader, each.transform, each.target_transform) for each in folders]
+    Returns None for any other dataset.
+    """
+    samples, folders = _samples_and_folders(dataset)
+    ways = [(part.loader, part.transform, part.target_transform) for part in folders]
     if not samples or (len(ways) > 1 and len({fingerprint(way) for way in ways}) > 1):
         return None
-    loader, transform, target_transform = ways[0]
-    default = loader in (folder.default_loader, folder.pil_loader)
     if not all(isinstance(path, str | os.PathLike) for path, _ in samples):
         return None
+    loader, transform, target_transform = ways[0]
     paths = [str(os.fspath(path)) for path, _ in samples]
-    if not default and not os.path.isfile(paths[0]):  # Names in an archive, say, which only the loader understands.
+    reader: ImageDecoder | CustomLoader
+    if loader in (folder.default_loader, folder.pil_loader):
+        reader = ImageDecoder()
+    elif os.path.isfile(paths[0]):
+        reader = CustomLoader(loader, Path if isinstance(samples[0][0], Path) else str)
+    else:  # Names in an archive, say, which only the loader understands.
         return None
-    listing = Listing(paths, [label for _, label in samples], [])
-    source = labelled(
-        listing, Decoder() if default else CustomLoader(loader, Path if isinstance(samples[0][0], Path) else str), facts
-    )
-    origin = Origin.of(transform, [each.transform for each in folders])
-    source.pipelines = [Pipeline((0,), live=tuple(flatten(transform)), primary=True, origin=origin)]
+    origin = Origin.of(transform, [part.transform for part in folders])
+    pipelines = [Pipeline((0,), live=tuple(flatten(transform)), primary=True, origin=origin)]
     if target_transform is not None:
-        origin = Origin.of(target_transform, [each.target_transform for each in folders])
-        source.pipelines.append(Pipeline((1,), live=tuple(flatten(target_transform)), origin=origin))
-    return source
+        origin = Origin.of(target_transform, [part.target_transform for part in folders])
+        pipelines.append(Pipeline((1,), live=tuple(flatten(target_transform)), origin=origin))
+    listing = Listing(paths, [label for _, label in samples], [])
+    return LabelledImageSource(listing, reader, class_metadata(dataset), pipelines)
+
+
+def _samples_and_folders(dataset: Any) -> tuple[list[Any], list[Any]]:
+    """The (path, label) pairs and the DatasetFolders under a dataset. Both are empty if anything else is under it."""
+    kind = type(dataset)
+    if all(getattr(kind, name, None) is getattr(folder.DatasetFolder, name) for name in ("__getitem__", "__len__")):
+        return list(dataset.samples), [dataset]
+    if kind is data.Subset:
+        samples, folders = _samples_and_folders(dataset.dataset)
+        if folders:
+            return [samples[index] for index in dataset.indices], folders
+    if kind is data.ConcatDataset:
+        parts = [_samples_and_folders(part) for part in dataset.datasets]
+        if all(folders for _, folders in parts):
+            return [pair for pairs, _ in parts for pair in pairs], [one for _, folders in parts for one in folders]
+    return [], []

@@ -1,98 +1,156 @@
-"""What the compiler needs to know of a dataset, wherever it comes from."""
+"""What the compiler needs from a dataset, wherever it comes from.
+
+A source has two kinds of field. *Indexed* fields take work for each row, such as decoding a file. Any run of their
+rows is a partition that a worker can read by itself, and each row has a key, so they are built in parallel and
+incrementally. *Streamed* fields, such as labels and a table's columns, arrive one partition after another.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
 
-import msgspec
-import xxhash
+from numpy.typing import NDArray
 
-from cachecomp.errors import CacheError
+from cachecomp.errors import BadSample
 from cachecomp.kernels.ops import Ints
+from cachecomp.sources.keys import KnownKeys, RowKeys
 from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
-from cachecomp.store.structure import Key, Node
+from cachecomp.store.structure import Key, Layout, Node
 
-UNVOUCHED = "unvouched"  # The key, in a manifest's identity, of a random number that stands for unknown data.
-Loaded = tuple[Any, bytes, bool]  # The value, a 16-byte key for what it was made of, and whether EXIF rotates it.
+OnError = Literal["raise", "skip"]  # What a bad sample does to a build.
+# Consecutive rows of each streamed field: a block of the leaf that the schema gives, or a list of any values.
+StreamPartition = Mapping[str, Block | list[Any]]
 
 
-class Load(Protocol):
-    """Gives the value of one row. It is sent to workers."""
+@dataclass(frozen=True)
+class Schema:
+    """The structure of a source's samples, and the transforms that it applies to them."""
+
+    sample: Node  # Its leaves name the indexed and streamed fields. The name "" stands for a whole sample.
+    pipelines: Sequence[Pipeline]  # Not yet cut: all their steps are `live`.
+    leaves: Mapping[str, Leaf] = field(default_factory=dict)  # Of the streamed fields that come as blocks.
+    input: Input = "8-bit"  # What the primary pipelines start from.
+    # Where one field holds the whole sample:
+    member_keys: tuple[Key, ...] = ()
+    annotations: tuple[Key, ...] = ()  # The members that hold masks, boxes or key points.
+    can_shrink: bool = True  # Nothing else in a sample depends on the image's size.
+    unsplit_because: str | None = None  # Why its transform could not be taken out of the dataset.
+
+
+@dataclass(frozen=True)
+class SourceFingerprint:
+    """What a source is known by, besides the keys of its indexed rows."""
+
+    digests: dict[str, str]  # By a fixed snake_case name, which manifests store and `compiler.report` puts in words.
+    code: Sequence[Any] = ()  # The loaders and steps that a dataset holds and runs itself.
+    is_complete: bool = True  # False if the data could change while the digests stay. Each build then starts anew.
+
+
+class Encoded(NamedTuple):
+    """A value as it is stored: an array for each field of the layout."""
+
+    layout: Layout
+    arrays: list[NDArray[Any]]
+
+
+class Loaded(NamedTuple):
+    """One row, as a reader gives it."""
+
+    value: Any  # `Encoded` if the reader has run the cached steps itself.
+    key: bytes  # 16 bytes that stand for what it was made from.
+    warned: bool = False  # Whether the field's `warning` applies to it.
+    fault: BadSample | None = None  # Why there is no value, where its content is to blame.
+
+
+class RowReader(Protocol):
+    """Reads the rows of an indexed field. It is pickled and sent to workers."""
+
+    applies_steps: bool = False  # Whether it runs the cached steps itself, nearly always without torch.
+    shares_values: bool = True  # Whether the source may still hold a value, so that steps must be given a copy.
 
     @property
     def own_code(self) -> Sequence[Any]:
         """The user's objects that it runs, which must not draw random numbers."""
+        return ()
 
-    def __call__(self, item: Any, /) -> Loaded:
-        """Raises BadSample where the content is at fault."""
+    def read(self, partition: Sequence[Any]) -> Iterator[Loaded]:
+        """Yield a row for each item. The user's code runs only as each row is asked for."""
 
-
-@dataclass
-class IndexedSource:
-    """A part of each sample that takes work for each row, and so is built in parallel and incrementally."""
-
-    items: Sequence[Any]  # Paths of files, or a range of indices.
-    load: Load
-    method: str  # A digest of how rows are loaded.
-    place: Callable[[int], str] | None = None  # Where a row is listed.
-
-    @property
-    def are_files(self) -> bool:
-        return not isinstance(self.items, range)
+    def with_steps(self, name: str, pipelines: Sequence[Pipeline], reference: Callable[[Any], Any]) -> "RowReader":
+        """A quicker reader that runs the cached steps too, if there is one that agrees with `reference`."""
+        return self
 
 
-@dataclass
-class Source:
-    sample: Node  # Its fields are the names of row sets and columns.
-    pipelines: list[Pipeline]  # Not yet cut: all their steps are `live`.
-    identity: dict[str, str]  # A digest for each thing that it depends on besides its row sets, by a name for people.
-    given: Input = "8-bit"  # What the primary pipelines start from.
-    rowsets: dict[str, IndexedSource] = field(default_factory=dict)
-    # Everything else comes as a stream, some rows at a time: blocks of the given leaves, or lists of any values.
-    columns: Callable[[], Iterator[Mapping[str, Block | list[Any]]]] = lambda: iter(())
-    leaves: dict[str, Leaf] = field(default_factory=dict)
-    estimate: Callable[[], tuple[int | None, int]] = lambda: (None, 0)  # The columns' rows and bytes.
-    facts: Callable[[], dict[str, Any]] = dict  # For the manifest: classes, class_to_idx, targets, fitted.
-    notes: list[str] = field(default_factory=list)
-    code: list[Any] = field(default_factory=list)  # The loaders and steps that a dataset holds and runs itself.
-    vouched: bool = True  # Whether the identity accounts for the data. If not, each build starts anew.
-    # Where a split takes only some rows of a file or folder: the number of each there, some rows at a time.
-    indices: Callable[[], Iterable[Ints]] | None = None
-    # Of a dataset, whose `sample` is one row set or column:
-    keys: tuple[Key, ...] = ()  # Those of its samples' members.
-    annotations: tuple[Key, ...] = ()  # The members that hold masks, boxes or key points.
-    can_shrink: bool = True  # Nothing else in a sample depends on the image's size.
-    unsplit_because: str | None = None
+class IndexedSource(Protocol):
+    """An indexed field."""
+
+    items: Sequence[Any]  # What the reader knows each row by.
+    reader: RowReader
+    # The file of each row, if its key is a hash of that. Otherwise the source's fingerprint stands for the data.
+    paths: Sequence[str] | None = None
+
+    def fingerprint(self) -> str:
+        """A digest of how rows are loaded."""
+
+    def keys(self, memo: Path, known: KnownKeys) -> RowKeys:
+        """The key of each row, as far as that takes less than loading it. `memo` is a file for the source's own use."""
+
+    def remember(self, memo: Path, keys: RowKeys) -> None:
+        """Save what would make the next call of `keys` quicker."""
+        return None
+
+    def warning(self, rows: int) -> str | None:
+        """What to tell the user of so many rows that the reader has flagged."""
+        return None
 
 
-def index_key(index: int) -> bytes:
-    """The key of a dataset's row. Zeros would mean that it is not known."""
-    return (index + 1).to_bytes(16, "little")
+class Source(Protocol):
+    """A dataset, a folder or a table. Subclass it to get the defaults."""
 
+    schema: Schema
+    indexed: Mapping[str, IndexedSource] = {}
+    notes: Sequence[str] = ()  # Lines for the printed plan.
 
-def digest(*values: Any) -> str:
-    """Of plain data."""
-    try:
-        return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(values))
-    except UnicodeEncodeError as error:  # A manifest could not hold it either.
-        raise CacheError(f"The name {error.object!a} is not valid UTF-8. Rename it.") from None
+    def fingerprint(self) -> SourceFingerprint:
+        """Identify the source without loading its rows."""
 
+    def partitions(self) -> Iterator[StreamPartition]:
+        """Yield the streamed fields in order, some rows at a time."""
+        return iter(())
 
-def digest_of_paths(paths: Sequence[str]) -> str:
-    return xxhash.xxh3_128_hexdigest("\0".join(paths).encode("utf-8", "surrogatepass"))
+    def estimate(self) -> tuple[int | None, int]:
+        """Roughly the rows, where that can be told beforehand, and the bytes of the streamed fields."""
+        return None, 0
+
+    def metadata(self) -> dict[str, Any]:
+        """The manifest's `classes`, `class_to_idx`, `targets` and `fitted`, where they apply."""
+        return {}
+
+    def indices(self) -> Iterable[Ints] | None:
+        """Where it takes only some rows of a file or folder: the number of each there, in blocks."""
+        return None
 
 
 def is_bad_content(error: Exception) -> bool:
     """Whether an error from the user's loading code blames the sample rather than the machine."""
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    if isinstance(error, OSError):  # Pillow reports broken files as an OSError with no errno.
+    if isinstance(error, OSError):
+        # Pillow reports a broken file as a plain OSError with no errno; only where it was raised tells it apart.
+        trace = error.__traceback__
+        while trace and trace.tb_next:
+            trace = trace.tb_next
         return error.errno is None and bool(trace and trace.tb_frame.f_globals.get("__name__", "").startswith("PIL."))
+    if isinstance(error, MemoryError | ImportError | NameError):
+        return False
     cause = error.__cause__ or error.__context__
-    return not isinstance(error, MemoryError | ImportError | NameError) and (
-        not isinstance(cause, Exception) or is_bad_content(cause)
-    )
+    return not isinstance(cause, Exception) or is_bad_content(cause)
+
+
+def as_bad_sample(error: Exception) -> BadSample:
+    """The user's error as the reason for a skipped row."""
+    fault = BadSample(f"{type(error).__name__}: {error}")
+    fault.__cause__ = error
+    return fault

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from cachecomp.sources.source import digest
+from cachecomp.sources.keys import digest
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.store.leaf import is_plain
 
@@ -48,7 +48,7 @@ class Identity(NamedTuple):
 
     digest: str
     code: list[Any]  # The steps and loaders that it holds.
-    vouched: bool  # If not, the digest tells two datasets apart, but not whether the data of one has changed.
+    is_complete: bool  # If not, the digest tells two datasets apart, but not whether the data of one has changed.
 
 
 def identity_of(dataset: Any, version: str | int | None) -> Identity:
@@ -72,11 +72,11 @@ def identity_of(dataset: Any, version: str | int | None) -> Identity:
             known.append((owner, {key: held[key] for key in held if key != "root" and key not in inner}))
             code += _steps_in(held).values()
         elif version is None:
-            return Identity(_fingerprint_if_possible(dataset), [], vouched=False)
+            return Identity(_fingerprint_if_possible(dataset), [], is_complete=False)
         else:  # The version vouches for the data and the class; the steps that it holds we can see for ourselves.
             known.append((type(each).__qualname__, _steps_in(held)))
             code += [*_steps_in(held).values(), *(value for key, value in held.items() if key == "loader")]
-    return Identity(digest(fingerprint(known), version), [step for step in code if _does_work(step)], vouched=True)
+    return Identity(digest(fingerprint(known), version), [step for step in code if _does_work(step)], is_complete=True)
 
 
 def _fingerprint_if_possible(dataset: Any) -> str:

@@ -1,4 +1,4 @@
-"""Making sure that code whose result is stored draws no random numbers."""
+"""Makes sure that code whose result is stored draws no random numbers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,30 +13,32 @@ _WAY_OUT = (
 
 
 class RngGuard:
-    def __init__(self, code: Sequence[Any]) -> None:
-        from cachecomp.steps.fingerprint import held_generators
+    """Watches the global random generators, and those that the user's code holds."""
 
-        self._generators = held_generators(code) + rng.global_generators()
+    def __init__(self, held: Sequence[Any]) -> None:
+        self._generators = [*held, *rng.global_generators()]
         self._states = self._read()
 
     def _read(self) -> list[Any]:
         return [rng.get_state(generator) for generator in self._generators]
 
     def saw_a_draw(self) -> bool:
-        """Since it was last asked."""
+        """Whether any generator has changed since this was last asked."""
         before, self._states = self._states, self._read()
         return before != self._states
 
 
 class IsRandom(CacheError):
-    pass
+    """Code that was to be cached drew a random number."""
 
 
 def drew(where: str) -> CacheError:
+    """The error for code that was seen to draw."""
     return IsRandom(f"The code to be cached draws random numbers on {where}. {_WAY_OUT}")
 
 
 def differs(where: str) -> CacheError:
+    """The error for code that gave two results for one sample."""
     return CacheError(
         f"The code to be cached is not deterministic: run again on {where}, it gave another result. {_WAY_OUT}"
     )

@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cachecomp.cache import Cache
-from cachecomp.compiler import api
-from cachecomp.compiler.build import Built
-from cachecomp.compiler.plan import Options, Plan
-from cachecomp.compiler.recipe import Recipe
+from cachecomp.compiler.api import recipe_requests
+from cachecomp.compiler.build import Built, build_splits
+from cachecomp.compiler.options import BuildOptions
+from cachecomp.compiler.recorder import Recorder
+from cachecomp.compiler.scan import scan
 from cachecomp.errors import CacheError, suggest
 from cachecomp.machine import cores
+from cachecomp.recipe.recipe import Recipe
+from cachecomp.recipe.sources import RecipeSources
 from cachecomp.steps import rng
 from cachecomp.store.location import Location
 from cachecomp.store.output import Output, is_cache
@@ -80,33 +83,40 @@ def bench_recipe(
     say: Callable[[str], None] = lambda text: None,
 ) -> Iterator[Result]:
     """Build and time the named splits, or all, for about `seconds` each. `say` hears how the builds go."""
-    recipe, sources = api.read_recipe(path)
+    recipe = Recipe(path)
+    requests = recipe_requests(recipe, BuildOptions())
     for name in splits:
         if name not in recipe.splits:
             raise CacheError(f"{path} has no split {name!r}. {suggest(name, recipe.splits)}")
     chosen = splits or list(recipe.splits)
     existing = {name for name in recipe.splits if _exists(recipe.location(name))}
     # The splits that exist are built along with the chosen ones, or their labels could come to differ.
-    sources = {name: source for name, source in sources.items() if name in chosen or name in existing}
+    names = [name for name in requests if name in chosen or name in existing]
     with rng.kept():
-        built = api.build_sources(recipe, sources, Options(), say)
+        built = dict(zip(names, build_splits([requests[name] for name in names], say, is_recipe=True), strict=True))
     for name in chosen:
         with rng.kept():
-            result = _bench(recipe, name, built[name], name in existing, seconds, batch_size)
+            result = _bench(recipe, name, requests[name].options, built[name], name in existing, seconds, batch_size)
         yield result
 
 
 def _bench(
-    recipe: Recipe, name: str, built: Built, built_before: bool, seconds: float, batch_size: int | None
+    recipe: Recipe,
+    name: str,
+    options: BuildOptions,
+    built: Built,
+    built_before: bool,
+    seconds: float,
+    batch_size: int | None,
 ) -> Result:
     split, cache, build_seconds = recipe.splits[name], built.cache, built.seconds
     if not built_before:  # Listing the source is a part of any build.
         started = time.perf_counter()
-        recipe.source(name)
+        RecipeSources(recipe).open(name)
         build_seconds += time.perf_counter() - started
     try:
         if built_before:
-            build_seconds = _estimate_build(recipe, name, cache, seconds / 20)
+            build_seconds = _estimate_build(recipe, name, options, cache, seconds / 20)
         comparison = compare(plain_dataset(recipe, name, cache), cache, seconds=seconds, batch_size=batch_size)
     except CacheError:
         raise
@@ -129,16 +139,16 @@ def _exists(where: Location) -> bool:
         return holds_manifest(remote.files)
 
 
-def _estimate_build(recipe: Recipe, name: str, cache: Cache, seconds: float) -> float:
+def _estimate_build(recipe: Recipe, name: str, options: BuildOptions, cache: Cache, seconds: float) -> float:
     """Do each part of a build from nothing for a moment, and scale it to all rows and cores."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as scratch:
         started = time.perf_counter()
-        plan = Plan(recipe.source(name), Path(folder), Output(Path(folder)), recipe.options(name, Options()))
+        source = RecipeSources(recipe).open(name)
+        snapshot = scan(source, Path(folder), Output(Path(folder)), options)
         total = time.perf_counter() - started
-        for work in plan.work.values():
-            items = random.Random(0).sample(work.rowset.items, min(len(work.rowset.items), 10_000))
-            work.producer.enable_fusing()
-            rows = work.producer.rows(items[:1] + items, plan.recorder)
+        for field in snapshot.fields.values():
+            items = random.Random(0).sample(field.source.items, min(len(field.source.items), 10_000))
+            rows = field.encoder.with_fast_reader().rows(items[:1] + items, Recorder())
             next(rows)  # It pays for imports.
             started, done = time.perf_counter(), 0
             for row in rows:
@@ -148,7 +158,7 @@ def _estimate_build(recipe: Recipe, name: str, cache: Cache, seconds: float) -> 
                     break
             total += (time.perf_counter() - started) / done * len(cache) / cores()
         marks = [(time.perf_counter(), 0)]
-        for chunk in plan.source.columns():
+        for chunk in source.partitions():
             marks.append((time.perf_counter(), marks[-1][1] + len(next(iter(chunk.values())))))
             if len(marks) > 2 and marks[-1][0] - marks[1][0] > seconds:
                 # The first chunk also paid for fitting, which happens once.

@@ -13,9 +13,9 @@ from torch.utils import data
 from torchvision.datasets.folder import pil_loader
 
 from cachecomp.cache import Cache
-from cachecomp.compiler.plan import Options
-from cachecomp.compiler.recipe import Recipe
-from cachecomp.sources.files import Decoder
+from cachecomp.recipe.recipe import Recipe
+from cachecomp.recipe.sources import RecipeSources
+from cachecomp.sources.images.readers import ImageDecoder
 from cachecomp.sources.source import Source
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
@@ -27,10 +27,10 @@ _MOST_BYTES = 256 << 20  # Of a table's columns in memory.
 
 def plain_dataset(recipe: Recipe, name: str, cache: Cache) -> data.Dataset[Any]:
     """The cache's samples, made from their sources. Of a large table it may have only the first."""
-    transform = recipe.options(name, Options()).transform
+    transform = recipe.transform(name)
     images = [Pipeline(each.members[:1]) for each in cache._pipelines if each.primary and transform]
     finish = _Finish(images, transform)
-    dataset = recipe.dataset(name) if recipe.splits[name].dataset else _Parsed(recipe.source(name))
+    dataset = recipe.dataset(name) if recipe.splits[name].dataset else _Parsed(RecipeSources(recipe).open(name))
     if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__getitem__"):
         return _Stream(dataset, finish)
     if not images and not cache._manifest.skipped:
@@ -73,20 +73,20 @@ class _Parsed(data.Dataset[Any]):
     """Labels and a table's columns are in memory. Image files are opened when they are asked for."""
 
     def __init__(self, source: Source) -> None:
-        self._sample = source.sample
+        self._sample = source.schema.sample
         blocks: dict[str, list[Block]] = defaultdict(list)
         size = 0
-        for chunk in source.columns():
+        for chunk in source.partitions():
             for name, block in chunk.items():
                 assert isinstance(block, Block)
                 blocks[name].append(block)
                 size += block.data.nbytes
             if size > _MOST_BYTES:
                 break
-        self._columns = {name: _column(each, source.leaves[name]) for name, each in blocks.items()}
-        for name, files in source.rowsets.items():
-            assert isinstance(files.load, Decoder)
-            self._columns[name] = files.items, functools.partial(_open, files.load.mode, files.load.exif)
+        self._columns = {name: _column(each, source.schema.leaves[name]) for name, each in blocks.items()}
+        for name, files in source.indexed.items():
+            assert isinstance(files.reader, ImageDecoder)
+            self._columns[name] = files.items, functools.partial(_open, files.reader.mode, files.reader.exif)
 
     def __len__(self) -> int:
         return min(len(values) for values, _ in self._columns.values())

@@ -7,7 +7,7 @@ import torch
 from torch.utils import data
 
 import cachecomp
-from cachecomp.compiler.recipe import Recipe
+from cachecomp.recipe.recipe import Recipe
 from cachecomp.tools import timing
 from cachecomp.tools.bench import Result, bench_recipe
 from cachecomp.tools.plain import plain_dataset

@@ -1,9 +1,8 @@
+import importlib
 import os
 
 import pytest
 
-from cachecomp.compiler import spot_check
-from cachecomp.sources import files
 from tests.support import make_folder
 
 
@@ -14,19 +13,30 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def decoded(monkeypatch):
-    """A function that gives the names of the files decoded since it was last called."""
-    monkeypatch.setattr(spot_check, "choose", lambda candidates: iter(()))  # It would decode a few more.
-    names, call = set(), files.Decoder.__call__
-    monkeypatch.setattr(
-        files.Decoder,
-        "__call__",
-        lambda self, path, *more: names.add(os.path.basename(path)) or call(self, path, *more),
-    )
+def executed(monkeypatch):
+    """The plan and the result of each build that wrote shards, wherever its tasks ran."""
+    module, calls = importlib.import_module("cachecomp.compiler.build"), []
+
+    def execute(plan, say, original=module.execute):
+        calls.append((plan, original(plan, say)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(module, "execute", execute)
+    return calls
+
+
+@pytest.fixture
+def decoded(executed):
+    """A function that gives the names of the files whose rows were made since it was last called."""
 
     def since():
-        found = sorted(names)
-        names.clear()
-        return found
+        paths = [
+            plan.snapshot.source.indexed[name].items[row]
+            for plan, result in executed
+            for name, field in result.indexed.items()
+            for row in field.made
+        ]
+        executed.clear()
+        return sorted({os.path.basename(path) for path in paths})
 
     return since

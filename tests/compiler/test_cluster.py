@@ -46,9 +46,10 @@ def cluster(tmp_path_factory):
             process.wait()
 
 
-def test_any_executor_runs_the_shards(cluster, root, tmp_path, decoded):
+def test_any_executor_runs_the_shards(cluster, root, tmp_path, executed, capsys):
     cache = cachecomp.build(ImageFolder(root, EVAL), tmp_path / "cache", executor=cluster[1].get_executor())
-    assert len(decoded()) <= 3
+    assert executed[0][1].indexed["image"].executors == ["given"]
+    assert "in this process" not in capsys.readouterr().err
     assert_serves(cache, ImageFolder(root, EVAL))
 
 

@@ -1,6 +1,7 @@
 """Builds that are killed, interrupted, starved and raced, in real processes."""
 
 import collections
+import itertools
 import multiprocessing
 import os
 import random
@@ -17,6 +18,8 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import cachecomp
+from cachecomp import tuning
+from cachecomp.store.shards import ShardWriter
 from tests.support import (
     EVAL,
     assert_same,
@@ -33,8 +36,8 @@ from tests.support import (
 OTHER = T.Compose([T.Resize((12, 12)), T.ToTensor()])
 
 
-def pieces(output):
-    return list(output.glob(".cachecomp/staging/piece-*/piece.msgpack"))
+def staged(output):
+    return list(output.glob(".cachecomp/staging/group-*/group.msgpack"))
 
 
 @pytest.mark.parametrize("format", ["npy", "zarr"])
@@ -57,14 +60,13 @@ def test_a_kill_at_any_moment_leaves_the_old_cache_or_the_new(root, tmp_path, fo
 
 def test_the_next_build_resumes_losing_only_the_shard_in_flight(root, tmp_path, decoded):
     def die_in_the_third_shard():
-        from cachecomp.compiler.encode import SampleEncoder
-
-        calls, row = collections.Counter(), SampleEncoder._row
-        SampleEncoder._row = lambda *args: os.kill(os.getpid(), 9) if calls.update([1]) or calls[1] > 64 else row(*args)
+        written, add_row = itertools.count(), ShardWriter.add_row
+        # Each row is two arrays: its pixels and its info.
+        ShardWriter.add_row = lambda *args: os.kill(os.getpid(), 9) if next(written) == 2 * 40 else add_row(*args)
         cachecomp.build(ImageFolder(root), tmp_path / "cache", workers=1)
 
     forked(die_in_the_third_shard).join()
-    assert len(pieces(tmp_path / "cache")) == 2
+    assert len(staged(tmp_path / "cache")) == 2
     with pytest.raises(cachecomp.CacheError, match="no cache"):
         cachecomp.open(tmp_path / "cache")
     assert_serves(cachecomp.build(ImageFolder(root), tmp_path / "cache"), ImageFolder(root), None)
@@ -99,7 +101,7 @@ def test_workers_end_with_their_build(tmp_path, fault):
     with subprocess.Popen(
         python(SLOW_BUILD, root, output, notes), stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as build:
-        wait_for(lambda: pieces(output) and len(os.listdir(notes)) == 3)
+        wait_for(lambda: staged(output) and len(os.listdir(notes)) == 3)
         workers = {int(name) for name in os.listdir(notes)} - {build.pid}
         if fault == "Ctrl-C":
             os.killpg(build.pid, signal.SIGINT)
@@ -109,7 +111,7 @@ def test_workers_end_with_their_build(tmp_path, fault):
     assert build.returncode != 0
     assert ("A worker died" in said) == ("worker" in fault)
     wait_for(lambda: not any(map(is_running, workers)))
-    assert pieces(output)
+    assert staged(output)
     assert_serves(cachecomp.build(ImageFolder(root, EVAL), output), ImageFolder(root, EVAL))
 
 
@@ -126,12 +128,18 @@ def test_lambdas_run_in_workers_with_the_values_that_they_have_here(root, tmp_pa
     assert os.getpid() not in {pid for (_, pid), _ in cache}
 
 
-def test_every_way_of_running_gives_the_same_bytes(root, tmp_path):
+def test_every_way_of_running_gives_the_same_bytes(root, tmp_path, monkeypatch, executed):
+    def shards(name, **options):
+        cache = cachecomp.build(ImageFolder(root, EVAL), tmp_path / name, **options)
+        assert executed[-1][1].indexed["image"].executors == [name]
+        return [path.read_bytes() for path in shards_of(cache.path)]
+
+    expected = shards("inline", workers=1)
     with ThreadPoolExecutor(3) as executor:
-        ways = [{"workers": 1}, {"workers": 3}, {"executor": executor}]
-        caches = [cachecomp.build(ImageFolder(root, EVAL), tmp_path / str(n), **way) for n, way in enumerate(ways)]
-    contents = [[path.read_bytes() for path in shards_of(cache.path)] for cache in caches]
-    assert contents[0] == contents[1] == contents[2]
+        assert shards("given", executor=executor) == expected
+    for name, quickest_for_threads in (("threads", 0), ("processes", 1000)):
+        monkeypatch.setattr(tuning, "THREADED_ROW_SECONDS", quickest_for_threads)
+        assert shards(name, workers=3) == expected
 
 
 def test_what_cannot_be_pickled_is_built_here(root, tmp_path, capsys):
@@ -141,11 +149,11 @@ def test_what_cannot_be_pickled_is_built_here(root, tmp_path, capsys):
     assert "building in one process" in capsys.readouterr().err
 
 
-def test_too_little_space_stops_before_any_work(root, tmp_path, monkeypatch, decoded):
+def test_too_little_space_stops_before_any_work(root, tmp_path, monkeypatch, executed):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(30_000))
     with pytest.raises(cachecomp.CacheError, match=r"needs about 50 kB.*30 kB free.*max_short_side"):
         cachecomp.build(ImageFolder(root, EVAL), tmp_path / "cache")
-    assert len(decoded()) <= 3
+    assert not executed and not staged(tmp_path / "cache")
 
 
 def test_a_disk_that_fills_up_is_a_message(root, tmp_path):
@@ -160,7 +168,7 @@ def test_a_disk_that_fills_up_is_a_message(root, tmp_path):
     assert_serves(cachecomp.open(tmp_path / "cache"), ImageFolder(root, EVAL))
 
 
-class Unvouched:
+class WithoutVersion:
     def __len__(self):
         return 20
 
@@ -169,10 +177,10 @@ class Unvouched:
         return index
 
 
-@pytest.mark.parametrize("vouched", [True, False])
-def test_of_ranks_that_build_at_once_one_works(root, tmp_path, vouched):
+@pytest.mark.parametrize("is_folder", [True, False])
+def test_of_ranks_that_build_at_once_one_works(root, tmp_path, is_folder):
     dataset, barrier = (
-        ImageFolder(root, EVAL) if vouched else Unvouched(),
+        ImageFolder(root, EVAL) if is_folder else WithoutVersion(),
         multiprocessing.get_context("fork").Barrier(4),
     )
 

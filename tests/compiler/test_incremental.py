@@ -11,7 +11,7 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import cachecomp
-from cachecomp.sources import files
+from cachecomp.sources.images import hash_cache
 from tests.support import EVAL, assert_serves, cli, flip_a_bit, make_folder, manifest_of, save_image, shards_of
 
 
@@ -30,11 +30,11 @@ def inodes(output):
     return [path.stat().st_ino for path in shards_of(output)]
 
 
-def test_an_unchanged_build_reads_no_file_and_publishes_nothing(rebuild, decoded, monkeypatch, capsys):
+def test_an_unchanged_build_hashes_no_file_and_publishes_nothing(rebuild, decoded, monkeypatch, capsys):
     time.sleep(0.05)
     before = manifest_of(rebuild().path)
     decoded(), capsys.readouterr()
-    monkeypatch.setattr(files, "content_key", None)
+    monkeypatch.setattr(hash_cache, "_hash_all", None)
     assert manifest_of(rebuild().path) == before
     assert decoded() == []
     assert "up to date" in capsys.readouterr().err
@@ -51,7 +51,7 @@ def test_only_new_and_changed_files_are_decoded(rebuild, root, decoded, transfor
     assert rebuild(transform).classes[0] == "ant"
     assert decoded() == ["00004.jpg", "new.jpg"]
     said = capsys.readouterr().err
-    assert "changed the labels, the classes, the files" in said
+    assert "changed the labels, the classes, the paths, the files" in said
     assert "decode 2 files, keep 58, drop 2" in said
 
 

@@ -5,7 +5,7 @@ import yaml
 from torchvision.datasets import ImageFolder
 
 import cachecomp
-from cachecomp.compiler.recipe import Recipe
+from cachecomp.recipe.recipe import Recipe
 from cachecomp.tools.plain import plain_dataset
 from tests.support import make_folder, save_image
 

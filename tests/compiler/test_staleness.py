@@ -212,7 +212,7 @@ def test_a_killed_build_does_not_resume_from_other_reads(root):
     Path("gain.txt").write_text("1"), Path("fail").touch()
     with pytest.raises(KeyboardInterrupt):
         build(with_step(root, step), workers=1)
-    assert list(Path("cache").glob(".cachecomp/staging/*/piece.msgpack"))
+    assert list(Path("cache").glob(".cachecomp/staging/*/group.msgpack"))
     Path("gain.txt").write_text("2"), Path("fail").unlink()
     assert build(with_step(root, step), workers=1)
 
@@ -243,7 +243,7 @@ def test_skipping_follows_pillows_limits(root, monkeypatch, decoded):
     decoded()
     monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_CHUNK", 10 << 20)
     assert length() == 21
-    assert decoded() == ["cut.png", "noted.png"]
+    assert decoded() == ["noted.png"]
     for lenient in (True, False):
         monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
         assert length() == 21 + lenient
@@ -268,7 +268,7 @@ class RowStream(torch.utils.data.IterableDataset):
         return iter(np.fromfile("hidden", np.uint8).tolist())
 
 
-def test_a_skipped_sample_of_a_vouched_dataset_is_tried_again(root):
+def test_a_skipped_sample_of_a_dataset_with_a_version_is_tried_again(root):
     for first, length in ((0, 19), (0, 19), (1, 20)):
         Path("hidden").write_bytes(bytes([first] + [1] * 19))
         assert len(cachecomp.build(Rows(), "cache", version=1, on_error="skip")) == length
@@ -293,7 +293,7 @@ def test_a_read_that_python_cannot_see_is_caught_by_the_rows(root):
     assert_noticed(with_step(root, step), lambda: Path("gain").write_bytes(b"\2"))
 
 
-def test_a_vouched_dataset_needs_no_source_once_it_is_built(root):
+def test_a_dataset_with_a_version_needs_no_source_once_it_is_built(root):
     Path("hidden").write_bytes(bytes([1] * 20))
     cachecomp.build(Rows(), "cache", version=1)
     Path("hidden").unlink()
@@ -304,7 +304,7 @@ def test_rot_that_a_remade_row_shows_redoes_only_its_shard(root, monkeypatch, de
     dataset = ImageFolder(root)
     build(dataset), decoded()
     flip_a_bit(shards_of(Path("cache"))[1])
-    monkeypatch.setattr(spot_check, "choose", lambda candidates: candidates[16:])
+    monkeypatch.setattr(spot_check, "choose", lambda candidates: candidates[16:].tolist())
     build(dataset)
     assert len(decoded()) == 4
 

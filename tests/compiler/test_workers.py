@@ -125,7 +125,7 @@ def test_a_resize_that_changed_is_left_to_the_library(root, tmp_path, monkeypatc
 def test_a_decoder_that_changed_is_left_to_pillow(root, tmp_path, monkeypatch):
     import simplejpeg
 
-    from cachecomp.sources import jpeg
+    from cachecomp.sources.images import jpeg
 
     decode = simplejpeg.decode_jpeg
     monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *args, **named: decode(*args, **named) ^ np.uint8(1))

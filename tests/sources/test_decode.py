@@ -13,8 +13,8 @@ from PIL import Image, ImageFile, ImageOps
 from torchvision.datasets.folder import pil_loader
 
 from cachecomp.errors import BadSample, CacheError
-from cachecomp.sources.decode import decode
-from cachecomp.sources.jpeg import decode_common_jpeg
+from cachecomp.sources.images.decode import decode
+from cachecomp.sources.images.jpeg import decode_common_jpeg
 
 
 def noise(*shape):
@@ -187,5 +187,5 @@ def test_lack_of_memory_is_no_bad_sample(monkeypatch):
 
 
 def test_decoding_imports_neither_torch_nor_numba():
-    code = "import sys, cachecomp.sources.decode; assert not {'torch', 'numba'} & set(sys.modules)"
+    code = "import sys, cachecomp.sources.images.decode; assert not {'torch', 'numba'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

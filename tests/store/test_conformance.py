@@ -16,7 +16,7 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import cachecomp
-from cachecomp.compiler import rowwork
+from cachecomp import tuning
 from cachecomp.store import shards
 from tests.support import EVAL, assert_same, assert_serves, folder_of, manifest_of, run_python, samples, write_manifest
 
@@ -179,7 +179,7 @@ def test_thousands_of_shards_need_few_descriptors_and_reading_needs_no_torchvisi
 
 
 def test_shard_counts_stay_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(rowwork, "MOST_SHARDS", 4)
+    monkeypatch.setattr(tuning, "MOST_SHARDS", 4)
     cachecomp.build(list(range(1000)), tmp_path)
     assert len(manifest_of(tmp_path)["fields"]["sample"]["shards"]) == 4
 

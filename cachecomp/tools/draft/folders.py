@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cachecomp.errors import CacheError
-from cachecomp.sources.imagefolder import Listing, classes_in
+from cachecomp.sources.images.listing import Listing, classes_in
 from cachecomp.text import counted
 from cachecomp.tools.draft.page import Page, flow
 from cachecomp.tools.draft.pictures import Pictures

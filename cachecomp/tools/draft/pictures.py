@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cachecomp.errors import BadSample, CacheError
-from cachecomp.sources.decode import decode
+from cachecomp.sources.images.decode import decode
 from cachecomp.text import counted
 from cachecomp.tools.draft.page import Page
 from cachecomp.tools.pixels import channel_statistics

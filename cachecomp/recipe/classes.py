@@ -4,24 +4,22 @@ import contextlib
 import operator
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cachecomp.errors import CacheError, suggest
-from cachecomp.sources import imagefolder
+from cachecomp.recipe.recipe import Recipe
+from cachecomp.sources.images.listing import classes_in
 from cachecomp.sources.table.numbering import Numbering
 from cachecomp.sources.table.spelling import fold
 from cachecomp.sources.table.vocabulary import Spellings, integer, name_of
 from cachecomp.sources.tabular import class_fields
 from cachecomp.sources.wrapping import class_metadata, nested
 
-if TYPE_CHECKING:
-    from cachecomp.compiler.recipe import Recipe
 
-
-class Classes:
+class ClassNumbers:
     """Folders and tables take the fit split's numbers. A dataset's, or a field's `classes`, must agree with them."""
 
-    def __init__(self, recipe: "Recipe") -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._own: dict[str, list[Numbering]] = {}
         self._fixed: dict[str, Numbering] = {}  # Of the other splits that cannot be renumbered.
@@ -101,7 +99,9 @@ class Classes:
         (numbering,) = self._numberings(self.fit_split)
         names: dict[str, set[str]] = {}
         for name, split in self._recipe.splits.items():
-            for field in self._fields(name) if split.csv else ():
+            if not split.csv:
+                continue
+            for field in self._fields(name):
                 listed = getattr(self._recipe.fields[field], "classes", None)
                 found = map(str, listed) if listed else self._recipe.table(name, [field]).class_names(field)
                 names.setdefault(field, set()).update(found)
@@ -109,22 +109,27 @@ class Classes:
         return field if _are_related(numbering, names[field]) else None
 
     def check_dataset(self, name: str) -> None:
+        """Refuse a dataset whose own numbers differ from those of the other splits."""
         if len(self._recipe.splits) > 1 and self.fit_split != name:
             for own in self._numberings(name):
                 self._check(name, own, "Give the dataset the same `class_to_idx`, or name it under `fit_on`")
 
     def _check(self, name: str, own: Numbering, remedy: str) -> None:
+        """Refuse a numbering that cannot be changed, if it conflicts with the fit split or another such one."""
         assert self.fit_split is not None
         others = {self.fit_split: self._nearest(self.fit_split, own.numbers), **self._fixed}
         for other, theirs in others.items():
-            for each, number, problem in _conflicts(own, theirs):
+            if conflict := next(_conflicts(own, theirs), None):
+                class_name, number, problem = conflict
                 raise self._recipe.error(
                     name,
-                    f"the class {each!r} has the number {number} here, but in the split {other!r} {problem}. {remedy}",
+                    f"the class {class_name!r} has the number {number} here, but in the split {other!r} {problem}. "
+                    f"{remedy}",
                 )
         self._fixed[name] = own
 
     def _fields(self, name: str) -> list[str]:
+        """The label and multilabel fields that a table split has."""
         sample = self._recipe.sample(name)
         fields = [each for each in class_fields(self._recipe.fields) if each not in self._recipe.splits[name].omit]
         return [each for each in fields if sample is None or each in sample]
@@ -138,7 +143,7 @@ class Classes:
         if name not in self._own:
             recipe, split = self._recipe, self._recipe.splits[name]
             if split.imagefolder:
-                self._own[name] = [Numbering.of(imagefolder.classes_in(recipe.root(name)))]
+                self._own[name] = [Numbering.of(classes_in(recipe.root(name)))]
             elif split.csv:
                 table = recipe.table(name, self._fields(name))
                 self._own[name] = list(map(table.numbering, self._fields(name)))
@@ -154,6 +159,7 @@ def _meaning(name: str) -> int | str:
 
 
 def _shared(numbering: Numbering, names: Collection[str]) -> int:
+    """Count the names that the numbering has too, however they are spelled."""
     return len(set(map(_meaning, numbering.numbers)).intersection(map(_meaning, names)))
 
 
@@ -163,6 +169,7 @@ def _are_related(numbering: Numbering, names: Collection[str]) -> bool:
 
 
 def _folder_numbers(numbering: Numbering, folders: list[str]) -> list[int | None]:
+    """Look each class folder up in a table's or a dataset's numbering."""
     spellings = Spellings(map(name_of, folders))
     padded = len(set(map(len, folders))) == 1 and not spellings.are_codes  # To make them sort, as 00 to 42.
     numbers = []
@@ -195,9 +202,10 @@ def _conflicts(own: Numbering, theirs: Numbering) -> Iterator[tuple[str, int, st
 
 
 def _of_dataset(dataset: Any) -> list[Numbering]:
-    facts = class_metadata(dataset)
-    classes = facts.get("classes")
-    numbers = {str(name): number for name, number in facts.get("class_to_idx", ())}
+    """The numbering of a dataset that names its classes, after its `target_transform`."""
+    metadata = class_metadata(dataset)
+    classes = metadata.get("classes")
+    numbers = {str(name): number for name, number in metadata.get("class_to_idx", ())}
     numbers = numbers or Numbering.of(classes or ()).numbers
     if not numbers:
         return []

@@ -30,6 +30,8 @@ def _is_code(node: yaml.Node, place: Place) -> bool:
 
 
 class YamlDocument:
+    """Holds a file's content as `data`, and makes errors that name the line of a value."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lines: dict[Place, int] = {}
@@ -49,6 +51,7 @@ class YamlDocument:
             raise CacheError(f"{path}: an alias contains itself, or the nesting is too deep.") from None
 
     def _data(self, node: yaml.Node, place: Place, text: bool) -> Any:
+        """Turn a node into plain data. With `text`, scalars stay as they are spelled."""
         self._lines.setdefault(place, node.start_mark.line + 1)
         if len(self._lines) > _MOST_VALUES:
             raise self.error((), f"it holds more than {_MOST_VALUES:,} values, which is the limit")
@@ -70,7 +73,8 @@ class YamlDocument:
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         seen = set()
-        for key, _ in () if hasattr(node, "merged") else node.value:
+        own_entries = [] if hasattr(node, "merged") else node.value  # An alias can bring one mapping here twice.
+        for key, _ in own_entries:
             self._lines[*place, str(key.value)] = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode) or key.value in seen:
                 raise self.error((*place, str(key.value)), "this key is given twice, or is not a name. Keep one")
@@ -81,12 +85,14 @@ class YamlDocument:
         return {k.value: self._data(v, (*place, k.value), is_own and k.value in _TEXT) for k, v in node.value}
 
     def error(self, place: Place, message: str) -> CacheError:
+        """An error that names the file, and the line and keys of a place in it."""
         line = next((self._lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in self._lines), None)
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
         where = f"{self.path}, line {line} ({path})" if line else str(self.path)
         return CacheError(f"{where}: {message}{'' if message.endswith(('.', '?')) else '.'}")
 
     def convert(self, data: Any, kind: type[Struct], place: Place) -> Struct:
+        """Turn a mapping into a struct, or raise an error for its first unknown key or wrong value."""
         if not isinstance(data, Mapping):
             raise self.error(place, f"expected keys with values, such as `{kind.__struct_fields__[0]}: ...`")
         valid = {each.name: each.type for each in msgspec.structs.fields(kind)}

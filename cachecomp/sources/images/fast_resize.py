@@ -1,6 +1,5 @@
-"""The usual cached steps, Resize then CenterCrop, straight from decoded pixels and without torch."""
+"""Runs the usual cached steps, Resize then CenterCrop, straight from decoded pixels and without torch."""
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
@@ -10,17 +9,20 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cachecomp.kernels.ops import Filter
+from cachecomp.steps.aspect import ORDINARY_ASPECT
 from cachecomp.steps.sizes import centred, resized
 from cachecomp.steps.step import Step
 from cachecomp.store.leaf import planar
 
 _SMALL = 64 * 64  # Pixels that numpy makes planar in less time than a worker would need to load the kernel.
 _LARGEST_CHECKED = 512
+_MOST_REMEMBERED = 4096
 Size = tuple[int, int]
+Geometry = tuple[Size, tuple[int, int, int, int]]  # What an image is resized to, and the crop's box in that.
 
 
 class ResizeCropFastPath:
-    """Gives Pillow's very pixels, but computes only those that the crop keeps."""
+    """Gives exactly Pillow's pixels, but computes only those that the crop keeps."""
 
     def __init__(self, steps: Sequence[Step], max_short_side: int | None) -> None:
         rest = list(steps)
@@ -29,7 +31,7 @@ class ResizeCropFastPath:
         self._max_short_side = max_short_side
         self._filter: Any = self._resize["interpolation"] if self._resize else "bilinear"
         self.covers_all = not rest and self._filter in get_args(Filter)
-        self._geometry = functools.lru_cache(4096)(self._geometry_of)
+        self._geometries: dict[Size, Geometry | None] = {}
 
     def agrees_with(self, reference: Callable[[Image.Image], Any]) -> bool:
         """Whether it gives the installed libraries' pixels on a few images, which it shrinks and enlarges."""
@@ -48,8 +50,10 @@ class ResizeCropFastPath:
         return True
 
     def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8] | None:
-        """Planar pixels; None where the crop would pad or the resize would fail, which torchvision then does."""
+        """Resize and crop to planar pixels. Returns None for a sliver, or if the crop would pad, which is rare."""
         height, width, _ = pixels.shape
+        if height > ORDINARY_ASPECT * width or width > ORDINARY_ASPECT * height:
+            return None
         if self._max_short_side and min(height, width) > self._max_short_side:
             size = resized((height, width), self._max_short_side, None)
             shrunk = _resize_window(pixels, size, (0, 0, *size), "bilinear")
@@ -63,7 +67,14 @@ class ResizeCropFastPath:
             return pixels.transpose(2, 0, 1).copy()
         return _resize_window(pixels, size, window, self._filter)
 
-    def _geometry_of(self, height: int, width: int) -> tuple[Size, tuple[int, int, int, int]] | None:
+    def _geometry(self, height: int, width: int) -> Geometry | None:
+        if (geometry := self._geometries.get((height, width))) is None:
+            geometry = self._compute_geometry(height, width)
+            if len(self._geometries) < _MOST_REMEMBERED:
+                self._geometries[height, width] = geometry
+        return geometry
+
+    def _compute_geometry(self, height: int, width: int) -> Geometry | None:
         size = (height, width)
         if self._resize:
             sides = np.ravel(self._resize["size"]).tolist()
@@ -75,13 +86,14 @@ class ResizeCropFastPath:
 
 
 def _resize_window(*arguments: Any) -> NDArray[np.uint8]:
+    """Call the kernel, which is imported only now since small images need no numba."""
     from cachecomp.kernels.cpu.resample import resize_window
 
     return resize_window(*arguments)
 
 
 def _is(step: Step, name: str) -> bool:
-    """With arguments that torchvision would accept."""
+    """Whether it is torchvision's step of this name, with arguments that torchvision would accept."""
     if step.api == "user" or step.name != name:
         return False
     sides, longest = np.ravel(step.args["size"]).tolist(), step.args.get("max_size")

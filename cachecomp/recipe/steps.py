@@ -7,15 +7,15 @@ import os
 import sys
 from typing import Any
 
-from cachecomp.compiler.document import Place, YamlDocument
 from cachecomp.errors import suggest
+from cachecomp.recipe.yaml_document import Place, YamlDocument
 from cachecomp.steps.recognise import cached
 from cachecomp.steps.restore import restore, torchvision_classes
 from cachecomp.steps.step import Step
 
 
 def imported(document: YamlDocument, place: Place, reference: str) -> Any:
-    """What `package.module:Name` names. Modules beside the recipe are found too."""
+    """Import what `package.module:Name` names. Modules beside the recipe are found too."""
     module_name, _, name = reference.partition(":")
     if not module_name or not name:
         raise document.error(place, f"expected package.module:Name, not {reference!r}")
@@ -35,6 +35,7 @@ def imported(document: YamlDocument, place: Place, reference: str) -> Any:
 
 
 def pipeline(document: YamlDocument, place: Place, entries: Any) -> list[Any]:
+    """Make the transform objects for a list of steps."""
     if not isinstance(entries, list):
         raise document.error(place, "expected a list of steps, each on a line that begins with `- `")
     return [_step(document, (*place, number), entry) for number, entry in enumerate(entries)]
@@ -45,19 +46,26 @@ def _step(document: YamlDocument, place: Place, entry: Any) -> Any:
         return torchvision_classes("v2")["Compose"](pipeline(document, place, entry))
     if not isinstance(entry, str | dict) or (isinstance(entry, dict) and len(entry) != 1):
         raise document.error(place, "a step is `Name` or `Name: {argument: value}`. Indent its arguments further")
-    name, given = (entry, None) if isinstance(entry, str) else next(iter(entry.items()))
-    place, classes = (*place, name) if isinstance(entry, dict) else place, torchvision_classes("v2")
+    if isinstance(entry, dict):
+        ((name, given),) = entry.items()
+        place = (*place, name)
+    else:
+        name, given = entry, None
+    classes = torchvision_classes("v2")
     if ":" not in name and name not in classes:
         raise document.error(place, f"unknown transform {name!r}. {suggest(name, classes)}")
-    maker = classes.get(name) or imported(document, place, name)
+    factory = classes.get(name) or imported(document, place, name)
     args = dict(given) if isinstance(given, dict) else {}
     store = args.pop("cached", False) if ":" in name else False
     if not isinstance(store, bool):
         raise document.error((*place, "cached"), f"expected true or false, not {store!r}")
     try:
-        args = _checked(document, place, maker, args, None if isinstance(given, dict) else given)
+        args = _checked(document, place, factory, args, None if isinstance(given, dict) else given)
         if ":" in name:
-            step = maker(**args) if isinstance(maker, type) else functools.partial(maker, **args) if args else maker
+            if isinstance(factory, type):
+                step = factory(**args)
+            else:
+                step = functools.partial(factory, **args) if args else factory
             if not callable(step):
                 raise TypeError("it cannot be called")
             return cached(step) if store else step
@@ -69,18 +77,18 @@ def _step(document: YamlDocument, place: Place, entry: Any) -> Any:
         raise document.error(place, f"{name}: {error}") from None
 
 
-def _checked(document: YamlDocument, place: Place, maker: Any, args: dict[str, Any], first: Any) -> dict[str, Any]:
-    """`Resize: 256` gives the first argument."""
+def _checked(document: YamlDocument, place: Place, factory: Any, args: dict[str, Any], first: Any) -> dict[str, Any]:
+    """Check a step's arguments against its signature. `first` is a lone value, as in `Resize: 256`."""
     if not args and first is None:
         return args
-    parameters = list(inspect.signature(maker).parameters.values())[0 if isinstance(maker, type) else 1 :]
+    parameters = list(inspect.signature(factory).parameters.values())[0 if isinstance(factory, type) else 1 :]
     names = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     if first is not None:
         return {next(iter(names), "argument"): first}
-    is_open = len(names) < len(parameters) and not maker.__module__.startswith("torchvision")
-    for key in () if is_open else args:
-        if key not in names:
+    is_open = len(names) < len(parameters) and not factory.__module__.startswith("torchvision")
+    for key in args:
+        if key not in names and not is_open:
             choices = suggest(key, names) if names else "It takes none."
             hint = " Write lists in square brackets." if key.endswith(")") else ""
-            raise document.error((*place, key), f"{maker.__name__} has no argument {key!r}. {choices}{hint}")
+            raise document.error((*place, key), f"{factory.__name__} has no argument {key!r}. {choices}{hint}")
     return args

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from cachecomp.errors import BadSample, CacheError, suggest
-from cachecomp.sources.jpeg import decode_common_jpeg
+from cachecomp.sources.images.jpeg import decode_common_jpeg
 from cachecomp.store.image_info import pack_info, unpack_info
 
 _DTYPES = {"RGB": np.uint8, "L": np.uint8, "RGBA": np.uint8, "I;16": np.uint16, "F": np.float32}

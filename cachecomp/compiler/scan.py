@@ -1,0 +1,228 @@
+"""The first step of a build: look at the source and at what earlier builds left. It loads no row and writes nothing."""
+
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cachecomp.compiler import dependencies
+from cachecomp.compiler.dependencies import Dependency
+from cachecomp.compiler.encode import SampleEncoder
+from cachecomp.compiler.identity import (
+    Change,
+    StaleReason,
+    build_identity,
+    identity_changes,
+    keys_identity,
+    lacks_image_info,
+    steps_fingerprint,
+)
+from cachecomp.compiler.options import BuildOptions
+from cachecomp.compiler.pipelines import cut_pipelines, pipelines_of
+from cachecomp.compiler.reuse import published_groups
+from cachecomp.compiler.shard_group import ShardGroup, staged_groups
+from cachecomp.compiler.toolchain import Toolchain, combined, is_as_lenient, toolchain_of
+from cachecomp.sources.keys import KnownKeys, RowKeys, as_keys, digest
+from cachecomp.sources.source import IndexedSource, Source
+from cachecomp.steps.pipeline import Pipeline
+from cachecomp.store import integrity
+from cachecomp.store.generation import Generation
+from cachecomp.store.location import Location
+from cachecomp.store.manifest import FORMAT_VERSION
+from cachecomp.store.output import Output
+from cachecomp.store.structure import field_names
+
+_TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage")
+
+
+@dataclass(frozen=True)
+class FieldSnapshot:
+    """An indexed field, and the rows of it that exist and have the right fingerprint."""
+
+    source: IndexedSource
+    encoder: SampleEncoder
+    fingerprint: str  # Of how its rows are made.
+    keys: RowKeys
+    memo: Path  # The source's file for its keys.
+    published: Sequence[ShardGroup]
+    staged: Sequence[ShardGroup]
+    faults: Mapping[str, str]  # Why rows were skipped, by their keys in hex.
+    faults_hold: bool  # Whether those rows are sure to fail again.
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The source and the output as a build finds them."""
+
+    source: Source
+    where: Location
+    output: Output
+    options: BuildOptions
+    pipelines: Sequence[Pipeline]  # Cut into cached and live steps.
+    toolchain: Toolchain
+    identity: Mapping[str, str]  # Without the keys of the rows.
+    previous: Generation | None
+    damaged: frozenset[str]  # Shards of the previous generation.
+    dependencies: frozenset[Dependency]  # What the previous generation's rows rest on, if all of that still holds.
+    fields: Mapping[str, FieldSnapshot]
+    changes: Sequence[Change]
+
+
+@dataclass(frozen=True)
+class _Previous:
+    """The previous generation, and which of its rows can still be right."""
+
+    generation: Generation
+    damaged: frozenset[str]
+    dependencies: frozenset[Dependency]
+    changes: Sequence[Change]  # Of what its rows rest on but their fingerprint leaves out.
+
+
+def scan(source: Source, where: Location, output: Output, options: BuildOptions, just_built: bool = False) -> Snapshot:
+    """Compare the source with the previous build.
+
+    `just_built` says that another process made that build while this one waited, so no data has changed since.
+    """
+    pipelines = cut_pipelines(source, options.transform, options.max_short_side)
+    fingerprint = source.fingerprint()
+    toolchains = _toolchains(source, fingerprint.code, pipelines)
+    toolchain = combined(list(toolchains.values()))
+    generation = output.current()
+    before = generation.manifest.identity if generation else {}
+    identity = fingerprint.digests | build_identity(source, pipelines, toolchain, options)
+    if not fingerprint.is_complete:
+        identity[StaleReason.NONCE.value] = (just_built and before.get(StaleReason.NONCE)) or uuid.uuid4().hex
+
+    previous = _scan_previous(generation, identity, toolchain) if generation else None
+    staged = list(staged_groups(output.staging))
+    fields = {}
+    for name, field in source.indexed.items():
+        own = pipelines_of(name, source.schema, pipelines)
+        encoder = SampleEncoder(name, field.reader, own, skip=options.on_error == "skip")
+        steps = steps_fingerprint(name, field, source.schema, own, options)
+        fields[name] = _scan_field(field, encoder, steps, toolchains[name], identity, previous, staged, output.work)
+
+    changes: list[Change] = []
+    if previous and previous.generation.manifest.format_version < FORMAT_VERSION:
+        changes = [Change(StaleReason.FORMAT_VERSION)]
+    elif previous:
+        now = identity | keys_identity(source, {name: field.keys.keys for name, field in fields.items()})
+        changes = [*identity_changes(before, now), *previous.changes]
+    return Snapshot(
+        source=source,
+        where=where,
+        output=output,
+        options=options,
+        pipelines=pipelines,
+        toolchain=toolchain,
+        identity=identity,
+        previous=generation,
+        damaged=previous.damaged if previous else frozenset(),
+        dependencies=previous.dependencies if previous else frozenset(),
+        fields=fields,
+        changes=changes,
+    )
+
+
+def _toolchains(source: Source, code: Sequence[object], pipelines: Sequence[Pipeline]) -> dict[str, Toolchain]:
+    toolchains = {}
+    for name in field_names(source.schema.sample):
+        field = source.indexed.get(name)
+        opens_files = bool(field and field.paths)
+        loaders = [*code, *(field.reader.own_code if field and opens_files else ())]
+        toolchains[name] = toolchain_of(loaders, pipelines_of(name, source.schema, pipelines), opens_files)
+    return toolchains
+
+
+def _scan_previous(generation: Generation, identity: Mapping[str, str], toolchain: Toolchain) -> _Previous:
+    damaged = frozenset(shard.path for shard in integrity.damaged(generation, integrity.touched(generation)))
+    before, changes = generation.manifest.identity, []
+    if not is_as_lenient(toolchain.leniency, json.loads(before.get(StaleReason.PILLOW_LIMITS, "{}"))):
+        changes.append(Change(StaleReason.PILLOW_LIMITS))
+    read = dependencies.stored_in(generation, damaged)
+    has_moved = before.get(StaleReason.ROOT) != identity.get(StaleReason.ROOT)
+    if read is None:
+        changes.append(Change(StaleReason.DEPENDENCIES, "their list is damaged"))
+    elif others := dependencies.changed(read):
+        changes.append(Change(StaleReason.DEPENDENCIES, str(min(others))))
+    elif has_moved and any(dependency.kind != "variable" for dependency in read):
+        # A loader finds such files beside the rows' own, and the list names those in the old place.
+        changes.append(Change(StaleReason.DEPENDENCIES, "the files have moved"))
+    return _Previous(generation, damaged, frozenset(() if changes or read is None else read), changes)
+
+
+def _scan_field(
+    field: IndexedSource,
+    encoder: SampleEncoder,
+    steps: str,
+    toolchain: Toolchain,
+    identity: Mapping[str, str],
+    previous: _Previous | None,
+    all_staged: Sequence[ShardGroup],
+    work: Path,
+) -> FieldSnapshot:
+    nonce = identity.get(StaleReason.NONCE, "")
+    fingerprint = digest(steps, toolchain.digest, nonce)
+    # Format version 1 did not record what the user's code reads, so only rows made without any are taken over.
+    version_1_fingerprint = None if toolchain.own_code or nonce else steps
+    published = _published(previous, encoder, fingerprint, version_1_fingerprint) if previous else []
+    staged = _staged([group for group in all_staged if group.fingerprint == fingerprint], toolchain, bool(published))
+
+    faults: dict[str, str] = {}
+    faults_hold = False
+    if encoder.skip:
+        faults = {key: fault for group in staged for key, fault in group.faults.items()}
+        if previous and published:
+            manifest = previous.generation.manifest
+            # Pillow gives the same verdict under the same settings. What the user's code goes by, nobody can tell.
+            same_settings = manifest.identity.get(StaleReason.SKIPPING) == identity[StaleReason.SKIPPING]
+            faults_hold = same_settings and not faults and not encoder.own_code
+            faults |= {row.key: row.reason for row in manifest.skipped if row.field == encoder.name}
+
+    seen = [group for group in staged if group.seen_signatures]
+    known = KnownKeys(
+        stored=as_keys(b"".join(group.keys for group in (*published, *staged)) + bytes.fromhex("".join(faults))),
+        signatures=as_keys(b"".join(group.seen_signatures for group in seen)),
+        keys=as_keys(b"".join(group.seen_keys for group in seen)),
+    )
+    memo = work / f"keys-{digest(encoder.name)[:16]}"
+    keys = field.keys(memo, known)
+    return FieldSnapshot(field, encoder, fingerprint, keys, memo, published, staged, faults, faults_hold)
+
+
+def _published(
+    previous: _Previous, encoder: SampleEncoder, fingerprint: str, version_1_fingerprint: str | None
+) -> list[ShardGroup]:
+    """The previous generation's groups of a field, if they were made in the same way."""
+    manifest = previous.generation.manifest
+    provenance = manifest.provenance.get(encoder.name)
+    expected = version_1_fingerprint if manifest.format_version == 1 else fingerprint
+    if provenance is None or provenance.fingerprint != expected:
+        return []
+    if any(encoder.own_code or change.reason != StaleReason.DEPENDENCIES for change in previous.changes):
+        return []
+    has_pil_images = any(manifest.fields[name].leaf.kind == "pil" for name in field_names(provenance.node))
+    if has_pil_images and lacks_image_info(manifest) and _shows_image_info(encoder.pipelines):
+        return []
+    return published_groups(previous.generation, encoder.name, previous.damaged)
+
+
+def _staged(groups: Sequence[ShardGroup], toolchain: Toolchain, published_holds: bool) -> list[ShardGroup]:
+    """Those groups of an unfinished build whose rows can still be right."""
+    if dependencies.changed({dependency for group in groups for dependency in group.dependencies}):
+        return []
+    return [
+        group
+        for group in groups
+        if is_as_lenient(toolchain.leniency, group.leniency) and (published_holds or not group.has_published_rows)
+    ]
+
+
+def _shows_image_info(pipelines: Sequence[Pipeline]) -> bool:
+    """Whether a PIL image reaches the user or a step of theirs, which may then read its `info`."""
+    for pipeline in pipelines:
+        first = next((step for step in pipeline.live if step.api == "user" or step.name in _TO_TENSOR), None)
+        if pipeline.primary and (first is None or first.api == "user"):
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""Recipes: YAML files that name a dataset's splits and their transforms."""

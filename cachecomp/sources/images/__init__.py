@@ -1,0 +1,1 @@
+"""Image files: listing, hashing, decoding and resizing them."""

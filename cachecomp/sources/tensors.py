@@ -1,0 +1,44 @@
+"""A TensorDataset as a source. It is copied in bulk."""
+
+from collections.abc import Iterator
+
+from torch.utils.data import TensorDataset
+
+from cachecomp.errors import CacheError
+from cachecomp.sources.sample_schema import input_of
+from cachecomp.sources.source import Schema, Source, SourceFingerprint, StreamPartition
+from cachecomp.steps.fingerprint import fingerprint
+from cachecomp.steps.pipeline import Pipeline
+from cachecomp.store.block import Block
+from cachecomp.store.leaf import encode
+from cachecomp.store.structure import Group
+
+_PARTITION_ROWS = 16384
+
+
+class TensorSource(Source):
+    """Each tensor is a streamed field."""
+
+    def __init__(self, dataset: TensorDataset) -> None:
+        try:
+            encoded = {str(place): encode(tensor) for place, tensor in enumerate(dataset.tensors)}
+        except TypeError as error:
+            raise CacheError(f"Cannot store the TensorDataset: {error}.") from error
+        self._dataset = dataset
+        self._arrays = {name: array for name, (_, array) in encoded.items()}
+        self.schema = Schema(
+            sample=Group("tuple", tuple(encoded)),
+            pipelines=[Pipeline((0,), primary=True)],
+            leaves={name: leaf for name, (leaf, _) in encoded.items()},
+            input=input_of(dataset.tensors[0][0]),
+        )
+
+    def fingerprint(self) -> SourceFingerprint:
+        return SourceFingerprint({"tensors": fingerprint(self._dataset.tensors)})
+
+    def partitions(self) -> Iterator[StreamPartition]:
+        for start in range(0, len(self._dataset), _PARTITION_ROWS):
+            yield {name: Block(array[start : start + _PARTITION_ROWS]) for name, array in self._arrays.items()}
+
+    def estimate(self) -> tuple[int, int]:
+        return len(self._dataset), sum(array.nbytes for array in self._arrays.values())
