@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from cachecomp.compiler.api import build
     from cachecomp.loader.dataloader import DataLoader
     from cachecomp.loader.samplers import BlockShuffleSampler
-    from cachecomp.steps.recognise import cached
+    from cachecomp.steps.adapters.user import cached
 
 __all__ = ["BlockShuffleSampler", "Cache", "CacheError", "DataLoader", "build", "cached", "open"]
 
@@ -20,7 +20,7 @@ _HOMES = {
     "Cache": "cache",
     "DataLoader": "loader.dataloader",
     "build": "compiler.api",
-    "cached": "steps.recognise",
+    "cached": "steps.adapters.user",
     "open": "cache",
 }
 

@@ -10,7 +10,7 @@ import torch
 
 import cachecomp
 from cachecomp.recipe.recipe import Recipe
-from cachecomp.steps.batched import BatchedTransform, base
+from cachecomp.steps.batched import BatchedTransform
 from tests.support import cli, make_folder
 
 ROOT = Path(__file__).parents[1]
@@ -46,7 +46,6 @@ def inside(project, monkeypatch):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python(inside, code, monkeypatch):
-    monkeypatch.setattr(base, "_BATCHED", dict(base._BATCHED))  # One example registers a step.
     if "cuda" in code and not torch.cuda.is_available():
         code = code.replace('"cuda"', '"cpu"')
     train = cachecomp.open("cache/imagenet/train")

@@ -1,1 +1,5 @@
-"""What each transform means: how it is recognised, how it draws, how it lowers to kernels."""
+"""What each transform means: how it is recognised, what it draws, and what it asks of the kernels."""
+
+from cachecomp.steps import adapters
+
+adapters.load()  # A Step looks its properties up in the registry, so that is filled before any is made.

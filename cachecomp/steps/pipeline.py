@@ -8,15 +8,19 @@ from typing import Any
 import msgspec
 
 from cachecomp.errors import CacheError
+from cachecomp.steps.adapter import adapter_of, call_takes_annotations, step_takes_annotations
 from cachecomp.steps.cut import cut
+from cachecomp.steps.registry import Args
 from cachecomp.steps.step import Step
 from cachecomp.store.manifest import PipelineRecord
 from cachecomp.store.structure import Key
 
+Calls = Sequence[Callable[..., Any]]
+
 
 @dataclass(frozen=True)
 class Origin:
-    """The user's objects behind a pipeline, which they may edit after the build."""
+    """The user's transform objects that a pipeline's steps came from. They may be edited after the build."""
 
     transforms: tuple[Any, ...] = ()  # Flattened one after the other, they give its steps.
     copies: tuple[Any, ...] = ()  # Equal to the first of those, which runs in their place.
@@ -24,136 +28,190 @@ class Origin:
 
     @staticmethod
     def of(transform: Any, copies: Sequence[Any] = ()) -> "Origin":
+        """Return the origin of a pipeline that is one transform, or None."""
         if transform is None:
             return Origin()
-        return Origin((transform,), tuple(each for each in copies if each is not transform))
+        return Origin((transform,), tuple(copy for copy in copies if copy is not transform))
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    members: tuple[Key, ...]  # The keys in the sample whose values each step is given; none for the whole sample.
+    """Some steps, and the members of a sample that they are called with.
+
+    There are four ways to call a step:
+
+    One value. `members=(0,)`; or `members=()`, where the value is the whole sample.
+        sample[0] = step(sample[0])
+    Several by position, as a dataset's joint `transforms` does. `members=(0, 1)`
+        sample[0], sample[1] = step(sample[0], sample[1])
+    By keyword, as Albumentations does. `members=(0, 1), keywords=("image", "mask")`
+        result = step(image=sample[0], mask=sample[1])
+        sample[0], sample[1] = result["image"], result["mask"]
+    An image with annotations, for a `transform=` that is given to `build`. `members=(0, 1), annotations=(1,)`
+        By position for a step that takes annotations, as torchvision's v2 steps do; else with the image alone.
+        While no step takes them, `members` holds only the image.
+
+    `primary` does not affect the calls. It marks the pipeline of the input, which `transform=`, `cache.transform` and
+    `max_short_side` refer to when they name no member.
+    """
+
+    members: tuple[Key, ...]  # Keys or positions in the sample.
     cached: tuple[Step, ...] = ()
     live: tuple[Step, ...] = ()
-    primary: bool = False  # Whether a plain `transform` stands for this pipeline.
-    keywords: tuple[str, ...] = ()  # If set, steps take the members by these names and return a dict.
+    primary: bool = False
+    keywords: tuple[str, ...] = ()  # One for each member.
     max_short_side: int | None = None
-    annotations: tuple[Key, ...] = ()  # Masks and boxes, which join the image for v2 steps and for those alone.
+    annotations: tuple[Key, ...] = ()  # The masks and boxes that belong to the first member.
     origin: Origin = dataclasses.field(default=Origin(), compare=False, repr=False)
 
-    def over(self, steps: Sequence[Step]) -> "Pipeline":
-        """With the members that these steps need."""
-        if not self.annotations or self.cached:
-            return self
-        joint = any(step.api == "v2" or _is_v2(step.call) for step in steps)
-        return dataclasses.replace(self, members=(self.members[0], *(self.annotations if joint else ())))
-
     def overlaps(self, other: "Pipeline") -> bool:
-        return not self.members or not other.members or not set(self.members).isdisjoint(other.members)
+        """Tell whether the two share a member, so that their order matters."""
+        if not self.members or not other.members:
+            return True
+        return not set(self.members).isdisjoint(other.members)
 
-    def apply(self, calls: Sequence[Callable[..., Any]], sample: Any) -> Any:
-        values = self._called(calls, [sample[key] for key in self.members] or [sample])
+    @property
+    def takes_pixels(self) -> bool:
+        """Whether its live steps begin by turning a numpy image into a tensor or a PIL image."""
+        return len(self.members) < 2 and bool(self.live) and self.live[0].spec.takes_arrays
+
+    # Calling the steps.
+
+    def apply(self, calls: Calls, sample: Any) -> Any:
+        """Run restored steps on a sample's members, and return a sample of the same type with the results."""
         if not self.members:
-            return values[0]
+            return self._run(calls, [sample])[0]
+        results = self._run(calls, [sample[key] for key in self.members])
         changed: Any = dict(sample) if isinstance(sample, Mapping) else list(sample)
-        for key, value in zip(self.members, values, strict=True):
-            changed[key] = value
-        return getattr(sample, "_make", tuple)(changed) if isinstance(sample, tuple) else changed
+        for key, result in zip(self.members, results, strict=True):
+            changed[key] = result
+        if isinstance(sample, tuple):
+            return getattr(sample, "_make", tuple)(changed)  # A named tuple has `_make`.
+        return changed
 
-    def apply_to_members(self, calls: Sequence[Callable[..., Any]], members: dict[Key, Sequence[Any]]) -> None:
-        """The same for many samples, given as a list of values for each member."""
-        results = [
-            self._called(calls, list(each)) for each in zip(*(members[key] for key in self.members), strict=True)
-        ]
+    def apply_to_members(self, calls: Calls, members: dict[Key, Sequence[Any]]) -> None:
+        """Run restored steps on many samples, which are given, and replaced, as a sequence for each member."""
+        samples = zip(*(members[key] for key in self.members), strict=True)
+        results = [self._run(calls, list(values)) for values in samples]
         members.update(zip(self.members, zip(*results, strict=True), strict=True))
 
-    def _called(self, calls: Sequence[Callable[..., Any]], values: list[Any]) -> list[Any]:
+    def _run(self, calls: Calls, values: list[Any]) -> list[Any]:
+        """Pass the values of the members through each step in turn."""
         for call in calls:
             if self.keywords:
-                result = call(**dict(zip(self.keywords, values, strict=True)))
-                values = [result[name] for name in self.keywords]
-            elif len(values) == 1 or (self.annotations and not _is_v2(call)):
+                values = self._call_by_keyword(call, values)
+            elif len(values) == 1 or self._skips_annotations(call):
                 values[0] = call(values[0])
             else:
                 values = list(call(*values))
         return values
 
+    def _call_by_keyword(self, call: Callable[..., Any], values: list[Any]) -> list[Any]:
+        result = call(**dict(zip(self.keywords, values, strict=True)))
+        return [result[keyword] for keyword in self.keywords]
+
+    def _skips_annotations(self, call: Callable[..., Any]) -> bool:
+        return bool(self.annotations) and not call_takes_annotations(call)
+
+    # Changing the steps.
+
+    def over(self, steps: Sequence[Step]) -> "Pipeline":
+        """Return a copy whose members include the annotations if, and only if, one of these steps takes them."""
+        if not self.annotations or self.cached:  # Cached steps have settled the members.
+            return self
+        members = self.members[:1]
+        if any(map(step_takes_annotations, steps)):
+            members += self.annotations
+        return dataclasses.replace(self, members=members)
+
     def continued(self, steps: list[Step], on_pil: bool) -> "Pipeline":
-        """The same cached steps under another whole pipeline, which must begin with them."""
-        moved, rest = cut(steps, "8-bit")  # As a build would order them, with crops ahead of the conversion.
-        on_pil = on_pil and all(step.name != "ToPILImage" and step.api != "user" for step in self.cached)
-        for order in (steps, moved + rest):
-            pairs = list(zip(self.cached, order, strict=False))
-            if len(pairs) == len(self.cached) and all(_same(stored, step, on_pil) for stored, step in pairs):
+        """Return a copy with other live steps. `steps` is the whole new pipeline, and must begin with the cached steps.
+
+        `on_pil` says that the stored values are PIL images.
+        """
+        on_pil = on_pil and not any(step.spec.makes_pil or step.is_user for step in self.cached)
+        would_be_cached, would_be_live = cut(steps, "8-bit")  # A build moves crops ahead of the conversion.
+        count = len(self.cached)
+        for order in (steps, would_be_cached + would_be_live):
+            if self._is_cached(order[:count], on_pil):
+                pairs = zip(self.cached, order[:count], strict=True)
                 cached = tuple(dataclasses.replace(stored, call=step.call) for stored, step in pairs)
-                return dataclasses.replace(self.over(steps), cached=cached, live=tuple(order[len(pairs) :]))
-        stored, given = (
-            ", ".join(map(_spelled, each)) or "nothing" for each in (self.cached, steps[: len(self.cached)])
-        )
+                return dataclasses.replace(self.over(steps), cached=cached, live=tuple(order[count:]))
         raise CacheError(
-            f"The transform must begin with the cached steps, which are: {stored}. It begins with: {given}. "
-            "Put those steps first, or build a cache for this pipeline."
+            f"The transform must begin with the cached steps, which are: {_spell(self.cached)}. "
+            f"It begins with: {_spell(steps[:count])}. Put those steps first, or build a cache for this pipeline."
         )
+
+    def _is_cached(self, steps: Sequence[Step], on_pil: bool) -> bool:
+        """Tell whether these steps give what the cached steps gave."""
+        if len(steps) != len(self.cached):
+            return False
+        pairs = zip(self.cached, steps, strict=True)
+        return all(adapter_of(stored).same_result(stored, step, on_pil) for stored, step in pairs)
+
+    # Pickling and storing.
 
     def without_cached_code(self) -> "Pipeline":
-        """For pickling: a cached lambda has done its work, and must not keep a cache from being sent to workers."""
-        return dataclasses.replace(self, cached=tuple(dataclasses.replace(step, call=None) for step in self.cached))
-
-    @property
-    def takes_pixels(self) -> bool:
-        """Whether its live steps begin by turning a numpy image into a tensor or a PIL image."""
-        return len(self.members) < 2 and any(s.name in ("ToTensor", "ToImage", "ToPILImage") for s in self.live[:1])
+        """Return a copy for a loader's workers. A cached lambda has done its work, and could not be pickled."""
+        return dataclasses.replace(self, cached=_without_code(self.cached))
 
     def for_building(self) -> "Pipeline":
-        """For pickling: a build's workers run no live step."""
-        live = tuple(dataclasses.replace(step, call=None) for step in self.live)
-        return dataclasses.replace(self, live=live, origin=Origin())
+        """Return a copy for a build's workers, which run no live step and need not unpickle one."""
+        return dataclasses.replace(self, live=_without_code(self.live), origin=Origin())
 
     def record(self) -> PipelineRecord:
-        steps: dict[str, Any] = {"cached": _plain(self.cached), "live": _plain(self.live)}
-        recorded = {name: value for name, value in vars(self).items() if name != "origin"}
-        return PipelineRecord(**recorded | steps)
+        """Return it as a manifest stores it."""
+        return PipelineRecord(
+            members=self.members,
+            cached=_to_records(self.cached),
+            live=_to_records(self.live),
+            primary=self.primary,
+            keywords=self.keywords,
+            max_short_side=self.max_short_side,
+            annotations=self.annotations,
+        )
 
     @staticmethod
     def of(record: PipelineRecord) -> "Pipeline":
+        """Return the pipeline that a manifest stores. The user's own steps have no code."""
+        fields = msgspec.structs.asdict(record)
         try:
-            cached, live = tuple(map(_step, record.cached)), tuple(map(_step, record.live))
+            fields["cached"] = tuple(_from_records(record.cached))
+            fields["live"] = tuple(_from_records(record.live))
         except (KeyError, TypeError) as error:
             raise CacheError(f"The manifest holds a malformed step ({error!r}). Build the cache again.") from None
-        steps: dict[str, Any] = {"cached": cached, "live": live}
-        return Pipeline(**msgspec.structs.asdict(record) | steps)
+        return Pipeline(**fields)
 
 
-def _is_v2(call: Any) -> bool:
-    return any(kind.__module__.startswith("torchvision.transforms.v2") for kind in type(call).__mro__)
+def _without_code(steps: Sequence[Step]) -> tuple[Step, ...]:
+    return tuple(dataclasses.replace(step, call=None) for step in steps)
 
 
-def _plain(steps: Sequence[Step]) -> list[dict[str, Any]]:
-    return [{"name": step.name, "api": step.api, "args": _with_parts(step.args, _plain)} for step in steps]
+def _to_records(steps: Sequence[Step]) -> list[dict[str, Any]]:
+    return [{"name": step.name, "api": step.api, "args": _convert_nested(step.args, _to_records)} for step in steps]
 
 
-def _step(plain: dict[str, Any]) -> Step:
-    return Step(plain["name"], plain["api"], _with_parts(plain["args"], lambda parts: list(map(_step, parts))))
+def _from_records(records: Sequence[dict[str, Any]]) -> list[Step]:
+    steps = []
+    for record in records:
+        name, api = record["name"], record["api"]
+        if not isinstance(name, str) or not isinstance(api, str):
+            raise TypeError(f"its name and library must be text, not {name!r} and {api!r}")
+        steps.append(Step(name, api, _convert_nested(record["args"], _from_records)))
+    return steps
 
 
-def _with_parts(args: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
-    return args | {"transforms": convert(args["transforms"])} if "transforms" in args else dict(args)
+def _convert_nested(args: Args, convert: Callable[[Any], Any]) -> Args:
+    """Copy a step's arguments, converting the list of steps that a container holds."""
+    if "transforms" in args:
+        return args | {"transforms": convert(args["transforms"])}
+    return dict(args)
 
 
-def _same(stored: Step, step: Step, on_pil: bool) -> bool:
-    if stored.api == "user":
-        return stored == step or (stored.call is not None and stored.call is step.call)
-    if step.api == "user" or stored.name != step.name:
-        return False
-    # v1 and v2 agree on PIL images, which are always antialiased; on tensors their arithmetic differs.
-    exact = not on_pil and step.name in ("Resize", "Grayscale", "ConvertImageDtype")
-    return _meaning(stored, exact) == _meaning(step, exact)
-
-
-def _meaning(step: Step, exact: bool) -> dict[str, Any]:
-    args = step.args | ({"size": [step.args["size"]]} if isinstance(step.args.get("size"), int) else {})
-    return args | ({"api": step.api} if exact else {"antialias": None})
-
-
-def _spelled(step: Step) -> str:
-    args = ", ".join(f"{key}={value}" for key, value in step.args.items() if value is not None and key != "cached")
-    return f"{step.name}({args})"
+def _spell(steps: Sequence[Step]) -> str:
+    """Write steps with their arguments, for an error message."""
+    words = []
+    for step in steps:
+        args = [f"{key}={value}" for key, value in step.args.items() if value is not None and key != "cached"]
+        words.append(f"{step.name}({', '.join(args)})")
+    return ", ".join(words) or "nothing"

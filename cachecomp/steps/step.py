@@ -1,27 +1,87 @@
-"""A transform as plain data, so that it can be compared, stored and lowered without importing torchvision."""
+"""A transform as plain data, so that it can be compared, stored and lowered without importing its library."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-Api = Literal["v1", "v2", "user"]
+from cachecomp.steps.registry import USER, Args, StepSpec, spec_of
 
 
 @dataclass(frozen=True)
 class Step:
     """One transform of a flattened pipeline.
 
-    For torchvision's, `name` is the class and `args` holds every constructor argument as JSON data: sequences are
+    `api` names its library: "v1" or "v2" for torchvision's two, or "user".
+    For a library's step, `name` is the class and `args` holds every constructor argument as JSON data: sequences are
     lists, enums and dtypes are strings ("bilinear", "float32"), and `transforms` is a list of Steps.
     For the user's own, `call` is the step itself; it is None in a cache that was opened without it.
     """
 
     name: str
-    api: Api
-    args: dict[str, Any] = field(default_factory=dict)
+    api: str
+    args: Args = field(default_factory=dict)
     call: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         size = self.args.get("size")
+        if size is None:
+            return self.name
         sides = size if isinstance(size, list) else [size]
-        return self.name if size is None else f"{self.name}({', '.join(map(str, sides))})"
+        return f"{self.name}({', '.join(map(str, sides))})"
+
+    @property
+    def spec(self) -> StepSpec:
+        """Its entry in the registry."""
+        return spec_of(self.api, self.name)
+
+    @property
+    def is_user(self) -> bool:
+        """Whether it is the user's own code, which can be called but not looked into."""
+        return self.api == USER
+
+    @property
+    def lacks_code(self) -> bool:
+        """Whether it is the user's own and cannot be called, because a cache stores no code."""
+        return self.is_user and self.call is None
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether its result may be stored: the registry says so, or the user has wrapped it in `cached`."""
+        if self.is_user:
+            return bool(self.args.get("cached"))
+        return self.spec.deterministic
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it is a library's step that is not deterministic. Of the user's own steps that is not known."""
+        return not self.is_user and not self.spec.deterministic
+
+    @property
+    def is_resize(self) -> bool:
+        """Whether it is torchvision's Resize, or equivalent to it."""
+        return self.spec.equivalent == "resize"
+
+    @property
+    def is_center_crop(self) -> bool:
+        """Whether it is torchvision's CenterCrop, or equivalent to it."""
+        return self.spec.equivalent == "center crop"
+
+    @property
+    def is_normalize(self) -> bool:
+        """Whether it is torchvision's Normalize, or equivalent to it."""
+        return self.spec.equivalent == "normalize"
+
+    @property
+    def sets_size(self) -> bool:
+        """Whether `args["size"]` decides the size of its result."""
+        return self.spec.sets_size
+
+    @property
+    def makes_tensor(self) -> bool:
+        """Whether it turns a PIL image into a tensor."""
+        return self.spec.makes_tensor
+
+    @property
+    def keeps_info(self) -> bool:
+        """Whether a PIL image that goes through it still has its `info`."""
+        return not self.makes_tensor and self.spec.keeps_info(self.args)

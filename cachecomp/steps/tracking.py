@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from cachecomp.errors import CacheError
+from cachecomp.steps.adapters.torchvision import compose
+from cachecomp.steps.adapters.user import MissingCode, cached
 from cachecomp.steps.pipeline import Origin, Pipeline
-from cachecomp.steps.recognise import Placeholder, cached, flatten, is_torchvisions, parts_of
-from cachecomp.steps.restore import restore, torchvision_classes
+from cachecomp.steps.recognise import flatten, is_from_library, parts_of
+from cachecomp.steps.restore import restore
 from cachecomp.steps.snapshot import AttributeSnapshot
 from cachecomp.steps.step import Step
 
@@ -79,7 +81,7 @@ class TrackedPipeline:
         if len(self.origin.transforms) == 1:
             return self.origin.transforms[0]
         parts = list(self.origin.transforms) or list(map(_restored, self.pipeline.cached + self.pipeline.live))
-        return torchvision_classes("v2")["Compose"](parts) if parts else None
+        return compose(parts) if parts else None
 
     def portable_origin(self) -> Origin:
         """The transforms to pickle, so that a copy of the cache follows the steps that were copied along with it."""
@@ -99,25 +101,25 @@ def check_order(pipelines: Sequence[Pipeline]) -> None:
 
 
 def _restored(step: Step) -> Any:
-    if step.api == "user" and step.call is None:
-        return Placeholder(step)
+    if step.lacks_code:
+        return MissingCode(step)
     return cached(restore(step)) if step.args.get("cached") else restore(step)
 
 
 def _without_cached_code(transform: Any, stored: dict[int, Step]) -> Any:
     """A cached lambda has done its work, and must not keep a cache from being sent to workers."""
     if isinstance(transform, cached) and id(transform.step) in stored:
-        return Placeholder(dataclasses.replace(stored[id(transform.step)], call=None))
+        return MissingCode(dataclasses.replace(stored[id(transform.step)], call=None))
     parts = parts_of(transform) or []
     portable = [_without_cached_code(part, stored) for part in parts]
     if all(new is old for new, old in zip(portable, parts, strict=True)):
         return transform
-    return torchvision_classes("v2")["Compose"](portable)
+    return compose(portable)
 
 
 def _is_described(value: Any) -> bool:
     """Whether Steps copy its attributes. The user's own live steps are called as they are, so edits just work."""
-    return is_torchvisions(value) or type(value) in (torch.nn.Sequential, torch.nn.ModuleList)
+    return is_from_library(value) or type(value) in (torch.nn.Sequential, torch.nn.ModuleList)
 
 
 def _snapshot_of_stored(step: Any) -> AttributeSnapshot:

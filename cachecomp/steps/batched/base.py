@@ -1,5 +1,6 @@
 """The batched form of a step: when it applies, what it draws, and what it asks of the kernels."""
 
+import pkgutil
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
@@ -11,22 +12,17 @@ from cachecomp.steps.stage_builder import Pair, PerSample, StageBuilder
 from cachecomp.steps.step import Step
 
 Treatment = Literal["fused", "batched", "per sample"]
-_BATCHED: dict[str, type["BatchedTransform"]] = {}
 
 
 class BatchedTransform:
     """A subclass is the form of the torchvision class of the same name."""
 
     treatment: ClassVar[Treatment] = "batched"
-    takes_arrays: ClassVar[bool] = False
     draws = 0  # How many random numbers each sample needs.
-
-    def __init_subclass__(cls) -> None:
-        _BATCHED[cls.__name__] = cls
 
     def __init__(self, step: Step, spec: ImageSpec) -> None:
         self.args, self.v1 = step.args, step.api == "v1"
-        require(spec.kind != "pixels" or self.takes_arrays)
+        require(spec.kind != "pixels" or step.spec.takes_arrays)
         if self.v1 and spec.kind == "Image":
             spec.kind = "tensor"
         self.prepare(spec)
@@ -57,9 +53,13 @@ class Sometimes(BatchedTransform):
 
 
 def batched_transform_of(step: Step, spec: ImageSpec) -> BatchedTransform:
-    if step.api == "user" or step.name not in _BATCHED:
+    """Make the step's batched transform and advance `spec` past it, or raise Unsupported."""
+    registered = step.spec.batched
+    if registered is None:
         raise Unsupported
-    return _BATCHED[step.name](step, spec)
+    kind = pkgutil.resolve_name(registered) if isinstance(registered, str) else registered
+    batched: BatchedTransform = kind(step, spec)
+    return batched
 
 
 def between(numbers: Floats, bounds: Sequence[PerSample]) -> Floats:

@@ -13,8 +13,6 @@ class Identity(BatchedTransform):
 
 
 class ToTensor(Identity):
-    takes_arrays = True
-
     def prepare(self, spec: ImageSpec) -> None:
         if spec.is_tensor:
             require(not self.v1)
@@ -30,8 +28,6 @@ class PILToTensor(Identity):
 
 
 class ToImage(Identity):
-    takes_arrays = True
-
     def prepare(self, spec: ImageSpec) -> None:
         spec.kind = "Image"
 
@@ -43,8 +39,6 @@ class ToPureTensor(Identity):
 
 
 class ToPILImage(Identity):
-    takes_arrays = True
-
     def prepare(self, spec: ImageSpec) -> None:
         require(not spec.is_float and (spec.kind != "pil" or not self.v1))
         require(self.args.get("mode") in (None, ("L", "LA", "RGB", "RGBA")[spec.channels - 1]))
@@ -52,6 +46,8 @@ class ToPILImage(Identity):
 
 
 class ToDtype(Identity):
+    """Also serves ConvertImageDtype, which has no `scale` argument and always scales."""
+
     def prepare(self, spec: ImageSpec) -> None:
         require(spec.is_tensor and self.args["dtype"] in _DTYPES)
         dtype = getattr(torch, self.args["dtype"])
@@ -64,10 +60,6 @@ class ToDtype(Identity):
                 spec.scale = 1 / 255 if self.args.get("scale", True) else 1.0
                 values = values * spec.scale
         spec.values = values
-
-
-class ConvertImageDtype(ToDtype):
-    """It has no `scale` argument, and always scales."""
 
 
 class Normalize(Identity):
