@@ -44,3 +44,11 @@ RESIDENT_SHARE_OF_FREE_GPU = 0.25
 PINNED_SHARE_OF_HOST = 0.5  # Of the free memory, for mapped caches,
 STAGING_SHARE_OF_HOST = 0.25  # and for batches that wait to be uploaded.
 HOST_BYTES_PER_RANK = 2 << 30  # What a training process may yet need.
+
+# Reading batches.
+READ_AHEAD_FIELD_BYTES = 16 << 20  # A smaller field is left to the operating system, which reads it in no time.
+READ_AHEAD_TRIED_ROWS = 8  # Of a large gather. They tell whether the rest is in memory.
+READ_AHEAD_WARM_GATHERS = 3  # Read-ahead stops after so many gathers in a row that read nothing from the disk.
+SMALL_BUFFER_BYTES = 64 << 10  # Below this, malloc recycles by itself, and a copy costs about as much as a view.
+STAGE_CHUNK_BYTES = 1 << 20  # Of intermediate images: they stay in the CPU's cache, yet Python runs seldom.
+GPU_COPY_CHUNK_BYTES = 32 << 20  # A cache is copied to a GPU through pinned buffers of this size.

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from cachecomp import tuning
+
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 Split = Callable[[torch.Tensor, list[int]], list[torch.Tensor]]
 _split_copy: Any = torch.split_with_sizes_copy  # torch's stub says that it returns None.
 _PAGE = 4096
-_SMALL = 64 << 10  # Below this, malloc recycles by itself, and a copy costs about as much as a view.
 
 
 class _Loan(weakref.ref[NDArray[np.uint8]]):
@@ -43,7 +44,7 @@ class BufferPool:
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size < _SMALL:
+        if size < tuning.SMALL_BUFFER_BYTES:
             return torch.empty(shape, dtype=dtype, device="cpu")
         capacity = 1 << (size - 1).bit_length()  # Few classes of size; pages that are never touched cost nothing.
         free = self._free.setdefault(capacity, collections.deque(maxlen=self.max_free))
@@ -72,7 +73,7 @@ def split(column: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
     if torch.is_inference_mode_enabled():  # Later batches may be taken for training.
         with torch.inference_mode(False):
             return split(column, sizes)
-    if column.nbytes >= _SMALL * len(sizes):
+    if column.nbytes >= tuning.SMALL_BUFFER_BYTES * len(sizes):
         return _in_own_storages(column, sizes)
     if column.is_contiguous():
         return list(_split_copy(column, sizes))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cachecomp import tuning
 from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.selfcheck import first_disagreement
 from cachecomp.kernels.cpu.erase import erase
@@ -21,7 +22,6 @@ from cachecomp.steps.step import Step
 from cachecomp.store.leaf import Leaf
 
 Images = torch.Tensor | list[torch.Tensor]
-_CHUNK_BYTES = 1 << 20  # Of intermediate images: they stay in the CPU's cache, yet Python runs seldom.
 
 
 class ImageProgram:
@@ -63,7 +63,7 @@ class ImageProgram:
             erase(out, stage, self.channels_last)
         return result
 
-    def levels(self, rows: Rows, work: Lowered, allocate: Allocate) -> tuple[torch.Tensor, Rows]:
+    def run_in_uint8(self, rows: Rows, work: Lowered, allocate: Allocate) -> tuple[torch.Tensor, Rows]:
         """The stages and the view alone: planar uint8 images of equal size, still to be converted and erased."""
         count = len(rows.addresses)
         block = allocate((count, *work.shape), torch.uint8)
@@ -104,7 +104,7 @@ class ImageProgram:
         if not isinstance(stages[0][0], CropResize):
             stages.insert(0, (None, rows.shapes))
         slot = -(-_largest(rows, work) // 64) * 64
-        chunk = max(1, min(count, _CHUNK_BYTES // slot))
+        chunk = max(1, min(count, tuning.STAGE_CHUNK_BYTES // slot))
         buffers = [_spaced(thread_scratch(name, chunk * slot).ctypes.data, slot, chunk) for name in ("even", "odd")]
         for start in range(0, count, chunk):
             part = slice(start, start + chunk) if chunk < count else None

@@ -8,15 +8,18 @@ import weakref
 from pathlib import Path
 
 from cachecomp.errors import CacheError
+from cachecomp.store.field_reader import FieldReader
 from cachecomp.store.files import GENERATIONS, READ_FLAGS, Damaged
 from cachecomp.store.image_info import info_name
 from cachecomp.store.manifest import MANIFEST, FieldRecord, Manifest
-from cachecomp.store.mapped import MappedField
+from cachecomp.store.mapped import MappedShards
+from cachecomp.store.providers import ShardProvider
+from cachecomp.store.raw import RawField
 from cachecomp.store.shards import HEADER
 
 
 def try_lock(descriptor: int, exclusive: bool) -> bool:
-    """False if another process's lock is in the way."""
+    """Lock a file without waiting. Returns False if another process's lock is in the way."""
     if sys.platform != "win32":  # There, a file that is open cannot be removed in the first place.
         import fcntl
 
@@ -30,16 +33,22 @@ def try_lock(descriptor: int, exclusive: bool) -> bool:
 
 
 def hold(root: Path, manifest: Manifest | None) -> "Generation | None":
-    """The manifest's generation, or None if it is gone."""
+    """Open the manifest's generation, or return None if it is gone."""
     with contextlib.suppress(CacheError):
         return Generation(root, manifest) if manifest else None
     return None
 
 
 class Generation:
+    """One build of a cache, with a shared lock on its manifest that keeps later builds from removing it.
+
+    `provider` decides where shards come from, and `map` how rows are read from them.
+    """
+
     def __init__(self, root: Path, manifest: Manifest) -> None:
-        """A generation of the cache at `root`. No shard is looked at yet."""
-        self.root, self.manifest = root.resolve(), manifest
+        """`root` is the cache's folder. No shard is looked at yet."""
+        self.root = root.resolve()
+        self.manifest = manifest
         self.location: Path | str = self.root  # Where users know it; this may be the local copy of that.
         self.folder = self.root / GENERATIONS / manifest.generation
         self.header = HEADER[manifest.format]
@@ -53,16 +62,27 @@ class Generation:
             os.close(descriptor)
         raise Damaged.at(self.folder / MANIFEST, "is missing")
 
-    def map(self, field: FieldRecord) -> MappedField:
-        return MappedField(self.folder, field, self.header, self.manifest.rows_of(field))
+    def provider(self, record: FieldRecord) -> ShardProvider:
+        """A new provider of a field's shards."""
+        return MappedShards(self.folder, record, self.header)
+
+    def map(self, record: FieldRecord) -> FieldReader:
+        """A new reader of a field's rows. Raises CacheError if a shard is missing or its index cannot be right."""
+        index = self.map(record.index) if record.index else None
+        field = RawField(record, self.manifest.rows_of(record), self.provider(record), index, self.folder)
+        field.check_index()
+        return field
 
     @functools.cached_property
-    def fields(self) -> dict[str, MappedField]:
-        fields = {name: self.map(field) for name, field in self.manifest.fields.items()}
+    def fields(self) -> dict[str, FieldReader]:
+        """A reader for each field of the samples."""
+        fields = {name: self.map(record) for name, record in self.manifest.fields.items()}
         for name, field in fields.items():
-            field.info = self.extras.get(info_name(name)) if field.leaf.kind == "pil" else None
+            if field.leaf.kind == "pil":
+                field.info = self.extras.get(info_name(name))
         return fields
 
     @functools.cached_property
-    def extras(self) -> dict[str, MappedField]:
-        return {name: self.map(field) for name, field in self.manifest.extras.items()}
+    def extras(self) -> dict[str, FieldReader]:
+        """A reader for each field that is no part of the samples, such as the paths of their files."""
+        return {name: self.map(record) for name, record in self.manifest.extras.items()}

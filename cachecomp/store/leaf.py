@@ -154,3 +154,8 @@ def is_planar_image(leaf: Leaf, shape: tuple[int | None, ...]) -> bool:
     """Whether rows are what the image kernels take."""
     kinds = leaf.kind in ("pil", "pixels", "tensor", "Image") and leaf.dtype == "uint8" and leaf.mode is None
     return kinds and len(shape) == 3 and shape[0] in _MODES
+
+
+def is_image(leaf: Leaf, shape: tuple[int | None, ...]) -> bool:
+    """Whether rows are known to be images, by their type or as uint8 planes."""
+    return leaf.kind in ("pil", "pixels", "Image") or is_planar_image(leaf, shape)

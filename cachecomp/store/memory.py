@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 if sys.platform == "win32":
 
     def map_file(descriptor: int, size: int) -> NDArray[np.uint8]:
+        """Map the first `size` bytes of a file."""
         return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
 
 else:
@@ -23,6 +24,8 @@ else:
     _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
     class _Map:
+        """Owns a map, which is unmapped once no array refers to it."""
+
         def __init__(self, descriptor: int, size: int) -> None:
             address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
             if address == ctypes.c_void_p(-1).value:
@@ -32,9 +35,10 @@ else:
             weakref.finalize(self, _libc.munmap, address, size).atexit = False
 
     def map_file(descriptor: int, size: int) -> NDArray[np.uint8]:
+        """Map the first `size` bytes of a file. The descriptor may be closed afterwards."""
         return np.asarray(_Map(descriptor, size))
 
-    def read_no_further(mapped: NDArray[Any]) -> None:
+    def advise_random_access(mapped: NDArray[Any]) -> None:
         """Have a page fault in this part of a map read that page alone."""
         slack = mapped.ctypes.data % mmap.PAGESIZE
         _libc.madvise(mapped.ctypes.data - slack, mapped.nbytes + slack, mmap.MADV_RANDOM)

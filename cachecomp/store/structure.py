@@ -146,6 +146,9 @@ def builder(node: Node, field: Callable[[str], Callable[[int], Any]]) -> Callabl
     if node.type == "tuple" and len(members) == 2:  # By far the most usual, and a third quicker this way.
         first, second = members
         return lambda row: (first(row), second(row))
+    if node.type == "dict":
+        items = list(zip(node.member_keys, members, strict=True))
+        return lambda row: {key: member(row) for key, member in items}
     return lambda row: unflatten_sample(node, [member(row) for member in members])
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.cache import Cache
+from cachecomp.store.field_reader import FieldReader
 from cachecomp.store.manifest import Manifest
-from cachecomp.store.mapped import MappedField
 from cachecomp.tools.pixels import channel_statistics, channels_first, full_scale, image_fields
 
 EXACT_BYTES = 2_000_000_000  # Of a larger field, a sample of about this size gives the statistics.
 _SEED = 0
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 1 << 16, 1 << 20
 _MOST_UNNAMED_CLASSES = 10_000
 
 
@@ -47,22 +48,35 @@ def summarise(cache: Cache, exact: bool = False) -> dict[str, Any]:
     }
 
 
-def _shape_range(field: MappedField) -> dict[str, list[int]]:
-    if field.index is None:
+def _shape_range(field: FieldReader) -> dict[str, list[int]]:
+    if field.equal_rows:
         return {}
-    least = np.min([shard[:, 1:].min(axis=0) for shard in field.index.shards], axis=0)
-    most = np.max([shard[:, 1:].max(axis=0) for shard in field.index.shards], axis=0)
-    return {"min_shape": least.tolist(), "max_shape": most.tolist()}
+    extremes = []
+    for indices in _chunks(field.rows, _ROWS_AT_ONCE):
+        shapes = field.shapes(indices)
+        extremes += [shapes.min(axis=0), shapes.max(axis=0)]
+    return {"min_shape": np.min(extremes, axis=0).tolist(), "max_shape": np.max(extremes, axis=0).tolist()}
 
 
-def _pixels(field: MappedField, exact: bool) -> dict[str, Any]:
+def _chunks(rows: int, size: int) -> Iterator[NDArray[np.int64]]:
+    for start in range(0, rows, size):
+        yield np.arange(start, min(start + size, rows))
+
+
+def _stacked_rows(field: FieldReader) -> Iterator[NDArray[Any]]:
+    """All rows of a field whose rows are equal, some at a time."""
+    for indices in _chunks(field.rows, max(1, _BYTES_AT_ONCE // field.row_bytes)):
+        yield field.read(indices).data
+
+
+def _pixels(field: FieldReader, exact: bool) -> dict[str, Any]:
     count = field.rows if exact else min(field.rows, max(1, field.rows * EXACT_BYTES // max(1, field.size)))
 
     def blocks() -> Iterator[NDArray[Any]]:
         if count < field.rows:
             rows = np.sort(np.random.default_rng(_SEED).choice(field.rows, count, replace=False))
             return (field.row(row)[None] for row in rows.tolist())
-        return (field.row(row)[None] for row in range(count)) if field.index else iter(field.shards)
+        return _stacked_rows(field) if field.equal_rows else (field.row(row)[None] for row in range(count))
 
     with np.errstate(invalid="ignore"):
         mean, std = channel_statistics(channels_first(block, field.leaf) for block in blocks()) or ([], [])
@@ -70,20 +84,20 @@ def _pixels(field: MappedField, exact: bool) -> dict[str, Any]:
     return {"mean": mean, "std": std, "divided_by": full_scale(field.leaf.dtype), "sample": sample}
 
 
-def _classes(manifest: Manifest, name: str, field: MappedField) -> list[dict[str, Any]]:
+def _classes(manifest: Manifest, name: str, field: FieldReader) -> list[dict[str, Any]]:
     names = manifest.classes if name == manifest.targets else manifest.fitted.get(name, {}).get("classes")
-    if field.index or (not names and name != manifest.targets):
+    if not field.equal_rows or (not names and name != manifest.targets):
         return []
     counts: Counter[int] = Counter(dict.fromkeys(range(len(names or ())), 0))
     if field.shape == () and field.dtype.kind in "iub" and field.leaf.dtype != "bfloat16":
-        for shard in field.shards:
-            values, found = np.unique(shard, return_counts=True)
+        for rows in _stacked_rows(field):
+            values, found = np.unique(rows, return_counts=True)
             counts.update(dict(zip(map(int, values), found.tolist(), strict=True)))
             if not names and len(counts) > _MOST_UNNAMED_CLASSES:
                 return []
     elif names and field.shape == (len(names),):  # Several labels a sample.
-        for shard in field.shards:
-            counts.update(dict(enumerate(np.count_nonzero(shard, axis=0).tolist())))
+        for rows in _stacked_rows(field):
+            counts.update(dict(enumerate(np.count_nonzero(rows, axis=0).tolist())))
     else:
         return []
     return [{"index": index, "name": class_name(names, index), "count": counts[index]} for index in sorted(counts)]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch.utils import data
 
 from cachecomp.cache import Cache
@@ -95,8 +96,10 @@ def compare(dataset: Any, cache: Cache, *, seconds: float = 20, batch_size: int 
 def _stacks(cache: Cache) -> bool:
     """Judged by some samples across the cache, and those whose stored shapes are at the extremes."""
     rows = set(range(0, len(cache), -(-len(cache) // 16)))
-    for index in filter(None, (field.index for field in cache._generation.fields.values())):
-        shapes = index.whole().data[:, 1:]
+    for field in cache._generation.fields.values():
+        if field.equal_rows:
+            continue
+        shapes = field.shapes(np.arange(field.rows))
         rows.update(shapes.argmin(axis=0).tolist(), shapes.argmax(axis=0).tolist())
     samples = [cache[row] for row in rows]
     try:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from cachecomp.batch import images as module
+from cachecomp import tuning
 from cachecomp.steps.recognise import flatten
 from tests.steps.batched.oracle import (
     APIS,
@@ -205,7 +205,7 @@ def test_a_sample_is_the_same_in_any_call_chunk_thread_or_copy(monkeypatch):
     program = program_for(EVERYTHING, images)
     whole = run(program, images, seed=3)
     assert not torch.equal(whole, run(program, images, seed=4))
-    monkeypatch.setattr(module, "_CHUNK_BYTES", 60_000)
+    monkeypatch.setattr(tuning, "STAGE_CHUNK_BYTES", 60_000)
     program = pickle.loads(pickle.dumps(program))
     groups = [np.random.default_rng(count).permutation(48)[:count] for count in (1, 1, 2, 7, 30, 48) * 3]
     with ThreadPoolExecutor(4) as pool:

@@ -7,7 +7,7 @@ import torch
 from torch.utils import data
 
 import cachecomp
-from cachecomp.batch import readahead
+from cachecomp.kernels.cpu import rows as row_kernels
 from tests.support import assert_same, shards_of
 
 
@@ -29,5 +29,5 @@ def test_cold_rows_are_read_exactly_and_warm_ones_not_asked_for(tmp_path, monkey
         pytest.skip("this file system keeps its files in memory")
     assert bytes_read() - before < 1.1 * 60 * 200_000
     list(loader), list(loader)
-    monkeypatch.setattr(readahead, "will_need", None)
+    monkeypatch.setattr(row_kernels, "will_need", None)
     assert len(list(loader)) == 3

@@ -6,27 +6,27 @@ import numpy as np
 import torch
 
 from cachecomp.batch.cuda.storage import DeviceStorage, GpuCopy
-from cachecomp.batch.fields import FieldReader
 from cachecomp.kernels.cpu.rows import copy_unequal
 from cachecomp.kernels.cuda.jobs import Call, Spans, fetch_jobs
 from cachecomp.kernels.cuda.runtime import Cuda
 from cachecomp.kernels.ops import Ints
+from cachecomp.store.field_reader import FieldReader
 
-# Work for the device comes in pieces, each of some samples: the first's number, and how many.
+# The samples of each kernel launch: the position of the first, and how many there are.
 LaunchSlices = Sequence[tuple[int, int]]
-# A tensor for each piece. Making the iterator is all the host's work, for any thread; advancing it, within
-# `Cuda.aside`, queues the piece's copies and kernels.
+# A tensor for each slice. Making the iterator is all the host's work, for any thread; advancing it, within
+# `Cuda.side_stream`, queues the slice's copies and kernels.
 Queued = Iterator[torch.Tensor]
 
 
 class StagedTransfer:
-    """Staged: the host copies the spans into pinned memory, which is uploaded."""
+    """Has the host copy the wanted bytes into pinned memory, which is then uploaded."""
 
     def __init__(self, cuda: Cuda) -> None:
         self.cuda = cuda
 
     def transfer(self, spans: Spans, slices: LaunchSlices) -> tuple[Spans, Queued]:
-        """Where the spans will lie, counted from the start of their piece's tensor."""
+        """Bring spans to the GPU. Returns where they will lie in their slice's tensor, and those tensors."""
         sizes = spans.lengths * spans.channels
         staged = self.cuda.pinned((int(sizes.sum()),), torch.uint8)
         sources = spans.starts[:, None] + spans.planes[:, None] * np.arange(spans.channels)
@@ -34,27 +34,28 @@ class StagedTransfer:
         return spans._replace(starts=sizes.cumsum() - sizes, planes=spans.lengths), self.upload(staged, slices)
 
     def upload(self, staged: torch.Tensor, slices: LaunchSlices) -> Queued:
+        """Upload pinned memory once, and yield the copy for every slice."""
         staged = self.cuda.upload(staged)
         for _ in slices:
             yield staged
 
 
 class DirectTransfer(StagedTransfer):
-    """Resident: the spans are there already. Mapped: a kernel fetches them."""
+    """Has the GPU read rows from a `DeviceStorage`: in place from a `GpuCopy`, or by a kernel from a `PinnedMmap`."""
 
-    def __init__(self, cuda: Cuda, field: FieldReader, storage: Sequence[DeviceStorage]) -> None:
-        """There is a home for each part of the field."""
+    def __init__(self, cuda: Cuda, field: FieldReader, storages: Sequence[DeviceStorage]) -> None:
+        """`storages` has one for each cache that the field reads."""
         super().__init__(cuda)
-        self._storages = storage
-        self._memory = storage[0].memory if isinstance(storage[0], GpuCopy) else None
+        self._storages = storages
+        self._leases = field.lease_all()  # While they are held, fetched rows lie at the addresses noted here.
+        self._memory = storages[0].memory if isinstance(storages[0], GpuCopy) else None
         origin = 0 if self._memory is None else self._memory.data_ptr()
-        shards = sorted(
-            (shard.ctypes.data, base - origin - shard.ctypes.data)
-            for part, place in zip(field.parts, storage, strict=True)
-            for shard, base in zip(part.shards, place.bases, strict=True)
-            if shard.size
-        )
-        self._hosts, self._shifts = np.array(shards, np.int64).reshape(-1, 2).T.copy()
+        shifts = []  # Each shard's address on the host, and what turns that into the GPU's.
+        for lease, storage in zip(self._leases, storages, strict=True):
+            for number, shard in lease.shards.items():
+                if shard.size:
+                    shifts.append((shard.ctypes.data, storage.addresses[number] - origin - shard.ctypes.data))
+        self._hosts, self._shifts = np.array(sorted(shifts), np.int64).reshape(-1, 2).T.copy()
 
     def transfer(self, spans: Spans, slices: LaunchSlices) -> tuple[Spans, Queued]:
         shifts: Ints = self._shifts[np.searchsorted(self._hosts, spans.starts, side="right") - 1]

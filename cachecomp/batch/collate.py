@@ -1,0 +1,103 @@
+"""Turning columns into samples or batches, and running the steps that remain for Python."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from cachecomp.batch import buffers
+from cachecomp.batch.buffers import Split
+from cachecomp.batch.columns import Columns, stacks, values
+from cachecomp.batch.plan import ReadPlan
+from cachecomp.steps.restore import restore
+from cachecomp.store.structure import Group, Key, Node, builder, unflatten_sample
+
+
+class Collator:
+    """Gives the columns of a plan the nesting of its samples, as torch's `default_collate` would."""
+
+    def __init__(self, plan: ReadPlan) -> None:
+        self._sample = plan.sample
+        self._leaves = {output.name: output.leaf for output in plan.outputs}
+        self._per_sample = [
+            (planned.pipeline, [restore(step) for step in planned.python_steps])
+            for planned in plan.pipelines
+            if planned.python_steps
+        ]
+
+    def samples(self, columns: Columns) -> list[Any]:
+        """Split columns into finished samples, whose tensors share no storage."""
+        samples = self._values(self._sample, columns, separate=True)
+        return list(map(self.finish, samples)) if self._per_sample else samples
+
+    def finish(self, sample: Any) -> Any:
+        """Run the Python steps on one sample."""
+        for pipeline, calls in self._per_sample:
+            sample = pipeline.apply(calls, sample)
+        return sample
+
+    def batch(self, columns: Columns) -> Any:
+        """Collate columns into one finished batch. Members that no Python step touches are never unstacked."""
+        root, size = self._sample, _length(columns)
+        if not self._per_sample:
+            return self.batches(columns, [size])[0]
+        if not isinstance(root, Group) or not all(pipeline.members for pipeline, _ in self._per_sample):
+            return default_collate(self.samples(columns))
+        nodes = dict(zip(root.member_keys, root.members, strict=True))
+        keys = {key for pipeline, _ in self._per_sample for key in pipeline.members}
+        touched: dict[Key, Sequence[Any]] = {key: self._values(nodes[key], columns) for key in keys}
+        for pipeline, calls in self._per_sample:
+            pipeline.apply_to_members(calls, touched)
+        members = []
+        for key, node in nodes.items():
+            if key in touched:
+                members.append([default_collate(_sequence_type(root)(touched[key]))])
+            else:
+                members.append(self._collated(node, columns, [size], _sequence_type(root), buffers.split))
+        return _containers(root, members)[0]
+
+    def batches(self, columns: Columns, sizes: list[int], split: Split = buffers.split) -> list[Any]:
+        """Collate columns into consecutive batches of these sizes. The plan must have no Python steps."""
+        return self._collated(self._sample, columns, sizes, list, split)
+
+    def _collated(self, node: Node, columns: Columns, sizes: list[int], sequence: type, split: Split) -> list[Any]:
+        """One node's part of each batch."""
+        if isinstance(node, Group) and node.is_container and node.members:
+            members = [self._collated(member, columns, sizes, _sequence_type(node), split) for member in node.members]
+            return _containers(node, members)
+        if isinstance(node, str) and isinstance(column := columns[node], torch.Tensor) and stacks(self._leaves[node]):
+            return split(column, sizes)
+        rows = iter(self._values(node, columns))
+        return [default_collate(sequence(itertools.islice(rows, size))) for size in sizes]
+
+    def _values(self, node: Node, columns: Columns, separate: bool = False) -> list[Any]:
+        """One node's value in each sample. With `separate`, each tensor has a storage of its own."""
+        if isinstance(node, Group):
+            build = builder(node, lambda name: self._values(name, columns, separate).__getitem__)
+            return list(map(build, range(_length(columns))))
+        column, leaf = columns[node], self._leaves[node]
+        if separate and leaf.kind == "tensor" and isinstance(column, torch.Tensor):
+            return buffers.unbind(column)  # Values of the other kinds have storages of their own anyway.
+        return values(column, leaf)
+
+
+def _length(columns: Columns) -> int:
+    return len(next(iter(columns.values())))
+
+
+def _sequence_type(parent: Group) -> type:
+    """The type in which torch passes on a member's values, and returns strings: list in a dict, and else tuple."""
+    return list if parent.type == "dict" else tuple
+
+
+def _containers(group: Group, members: Sequence[Sequence[Any]]) -> list[Any]:
+    """Put each batch's members in a container, as torch does: tuples become lists."""
+    batches = zip(*members, strict=True)
+    if group.type == "dict":
+        keys = group.keys or ()
+        return [dict(zip(keys, batch)) for batch in batches]  # noqa: B905 (a keyword is slow)
+    if group.type == "namedtuple":
+        return [unflatten_sample(group, batch) for batch in batches]
+    return list(map(list, batches))
