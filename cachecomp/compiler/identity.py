@@ -84,7 +84,7 @@ def steps_fingerprint(
 ) -> str:
     """A digest of an indexed field's loader and cached steps. In format version 1, it was the whole fingerprint."""
     planar = schema.input == "unknown" and [pipeline.members for pipeline in pipelines if pipeline.takes_pixels]
-    resizes = any(p.max_short_side or any(step.name == "Resize" for step in p.cached) for p in pipelines)
+    resizes = any(p.max_short_side or any(step.is_resize for step in p.cached) for p in pipelines)
     pillow = PIL.__version__.rpartition(".")[0] if resizes else ""
     return digest(name, field.fingerprint(), _cached_steps(pipelines), pillow, options.version, planar)
 
@@ -114,7 +114,7 @@ def _cached_steps(pipelines: Sequence[Pipeline]) -> str:
 
 def _skipping(pipelines: Sequence[Pipeline], toolchain: Toolchain) -> str:
     """A digest of what decides whether a file is skipped, besides its content and how rows are made."""
-    resizes = [step.args for pipeline in pipelines for step in pipeline.live if step.name == "Resize"]
+    resizes = [step.args for pipeline in pipelines for step in pipeline.live if step.is_resize]
     return digest(toolchain.leniency, resizes)
 
 

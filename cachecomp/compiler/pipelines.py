@@ -8,7 +8,7 @@ from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.source import Schema, Source
 from cachecomp.steps.cut import cut
 from cachecomp.steps.pipeline import Origin, Pipeline
-from cachecomp.steps.recognise import flatten, is_torchvisions
+from cachecomp.steps.recognise import flatten, is_from_library
 from cachecomp.store.structure import Group, member_node
 
 
@@ -50,7 +50,7 @@ def pipelines_of(name: str, schema: Schema, pipelines: Sequence[Pipeline]) -> li
 def _with_stored_transforms(origin: Origin, source: Source) -> Origin:
     """Add the transforms that stay inside a dataset or loader, so that the cache notices when they are edited."""
     code = [part for field in source.indexed.values() for part in field.reader.own_code]
-    return dataclasses.replace(origin, stored=tuple(filter(is_torchvisions, code)))
+    return dataclasses.replace(origin, stored=tuple(filter(is_from_library, code)))
 
 
 def _added_pipelines(schema: Schema, transform: Any) -> list[Pipeline]:

@@ -33,8 +33,6 @@ from cachecomp.store.manifest import FORMAT_VERSION
 from cachecomp.store.output import Output
 from cachecomp.store.structure import field_names
 
-_TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage")
-
 
 @dataclass(frozen=True)
 class FieldSnapshot:
@@ -222,7 +220,7 @@ def _staged(groups: Sequence[ShardGroup], toolchain: Toolchain, published_holds:
 def _shows_image_info(pipelines: Sequence[Pipeline]) -> bool:
     """Whether a PIL image reaches the user or a step of theirs, which may then read its `info`."""
     for pipeline in pipelines:
-        first = next((step for step in pipeline.live if step.api == "user" or step.name in _TO_TENSOR), None)
-        if pipeline.primary and (first is None or first.api == "user"):
+        first = next((step for step in pipeline.live if step.is_user or step.makes_tensor), None)
+        if pipeline.primary and (first is None or first.is_user):
             return True
     return False

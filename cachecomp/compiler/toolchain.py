@@ -29,7 +29,7 @@ class Toolchain:
 def toolchain_of(loaders: Sequence[Any], pipelines: Sequence[Pipeline], opens_files: bool) -> Toolchain:
     """Find what a field's loaders and cached steps rest on, without running them."""
     steps = [step for pipeline in pipelines for step in pipeline.cached]
-    code = [*loaders, *(step.call for step in steps if step.api == "user")]
+    code = [*loaders, *(step.call for step in steps if step.is_user)]
     reach = trace(code)
     packages = set(reach.packages)
     if code or steps or any(pipeline.max_short_side for pipeline in pipelines):

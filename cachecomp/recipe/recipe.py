@@ -11,7 +11,7 @@ from cachecomp.recipe.steps import imported, pipeline
 from cachecomp.recipe.yaml_document import YamlDocument
 from cachecomp.sources.table import Table
 from cachecomp.sources.tabular import open_table
-from cachecomp.steps.restore import torchvision_classes
+from cachecomp.steps.adapters.torchvision import compose
 from cachecomp.store.location import Location, location, within
 
 
@@ -49,7 +49,7 @@ class Recipe:
     def transform(self, name: str) -> Any:
         """A split's `transforms` as one Compose, or None if it has none."""
         steps = self._steps[name]
-        return torchvision_classes("v2")["Compose"](steps) if steps else None
+        return compose(steps) if steps else None
 
     def root(self, name: str) -> Path:
         """The folder of a split of images."""

@@ -9,8 +9,10 @@ from typing import Any
 
 from cachecomp.errors import suggest
 from cachecomp.recipe.yaml_document import Place, YamlDocument
-from cachecomp.steps.recognise import cached
-from cachecomp.steps.restore import restore, torchvision_classes
+from cachecomp.steps.adapters.torchvision import V2, compose, torchvision_classes
+from cachecomp.steps.adapters.user import cached
+from cachecomp.steps.registry import USER
+from cachecomp.steps.restore import restore
 from cachecomp.steps.step import Step
 
 
@@ -43,7 +45,7 @@ def pipeline(document: YamlDocument, place: Place, entries: Any) -> list[Any]:
 
 def _step(document: YamlDocument, place: Place, entry: Any) -> Any:
     if isinstance(entry, list) and entry:
-        return torchvision_classes("v2")["Compose"](pipeline(document, place, entry))
+        return compose(pipeline(document, place, entry))
     if not isinstance(entry, str | dict) or (isinstance(entry, dict) and len(entry) != 1):
         raise document.error(place, "a step is `Name` or `Name: {argument: value}`. Indent its arguments further")
     if isinstance(entry, dict):
@@ -51,7 +53,7 @@ def _step(document: YamlDocument, place: Place, entry: Any) -> Any:
         place = (*place, name)
     else:
         name, given = entry, None
-    classes = torchvision_classes("v2")
+    classes = torchvision_classes(V2)
     if ":" not in name and name not in classes:
         raise document.error(place, f"unknown transform {name!r}. {suggest(name, classes)}")
     factory = classes.get(name) or imported(document, place, name)
@@ -71,8 +73,8 @@ def _step(document: YamlDocument, place: Place, entry: Any) -> Any:
             return cached(step) if store else step
         if "transforms" in args:
             parts = pipeline(document, (*place, "transforms") if isinstance(given, dict) else place, args["transforms"])
-            args["transforms"] = [Step("", "user", call=part) for part in parts]
-        return restore(Step(name, "v2", args))
+            args["transforms"] = [Step("", USER, call=part) for part in parts]
+        return restore(Step(name, V2, args))
     except (TypeError, ValueError, KeyError, IndexError) as error:
         raise document.error(place, f"{name}: {error}") from None
 

@@ -18,9 +18,9 @@ def leading_short_side(pipelines: Sequence[Pipeline]) -> int | None:
     """What the first step that sets the image's size makes its short side, if that step keeps the aspect."""
     for pipeline in pipelines:
         for step in (*pipeline.cached, *pipeline.live):
-            if pipeline.primary and step.api != "user" and "size" in step.args:
+            if pipeline.primary and step.sets_size:
                 sides = np.ravel(step.args["size"]).tolist()
-                keeps_aspect = step.name == "Resize" and len(sides) == 1 and not step.args.get("max_size")
+                keeps_aspect = step.is_resize and len(sides) == 1 and not step.args.get("max_size")
                 return sides[0] if keeps_aspect else None
     return None
 

@@ -5,10 +5,8 @@ from typing import Any
 import torch
 
 from cachecomp.steps.adapter import adapters_owning
-from cachecomp.steps.adapters.user import USER_ADAPTER, cached
+from cachecomp.steps.adapters.user import USER_ADAPTER
 from cachecomp.steps.step import Step
-
-__all__ = ["cached", "flatten", "is_from_library", "is_torchvisions", "parts_of"]
 
 
 def flatten(transform: Any) -> list[Step]:
@@ -41,6 +39,3 @@ def parts_of(transform: Any) -> list[Any] | None:
 def is_from_library(value: Any) -> bool:
     """Tell whether the value's class belongs to a library that has an adapter."""
     return bool(adapters_owning(value))
-
-
-is_torchvisions = is_from_library

@@ -4,10 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cachecomp.steps.adapter import adapter_of
-from cachecomp.steps.adapters.torchvision import torchvision_classes
 from cachecomp.steps.step import Step
-
-__all__ = ["restore", "torchvision_classes"]
 
 
 def restore(step: Step) -> Callable[..., Any]:

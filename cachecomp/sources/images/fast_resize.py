@@ -26,8 +26,8 @@ class ResizeCropFastPath:
 
     def __init__(self, steps: Sequence[Step], max_short_side: int | None) -> None:
         rest = list(steps)
-        self._resize = rest.pop(0).args if rest and _is(rest[0], "Resize") else None
-        self._crop = rest.pop(0).args["size"] if rest and _is(rest[0], "CenterCrop") else None
+        self._resize = rest.pop(0).args if rest and rest[0].is_resize and _has_valid_size(rest[0]) else None
+        self._crop = rest.pop(0).args["size"] if rest and rest[0].is_center_crop and _has_valid_size(rest[0]) else None
         self._max_short_side = max_short_side
         self._filter: Any = self._resize["interpolation"] if self._resize else "bilinear"
         self.covers_all = not rest and self._filter in get_args(Filter)
@@ -92,9 +92,7 @@ def _resize_window(*arguments: Any) -> NDArray[np.uint8]:
     return resize_window(*arguments)
 
 
-def _is(step: Step, name: str) -> bool:
-    """Whether it is torchvision's step of this name, with arguments that torchvision would accept."""
-    if step.api == "user" or step.name != name:
-        return False
+def _has_valid_size(step: Step) -> bool:
+    """Whether torchvision would accept the step's `size` and `max_size`."""
     sides, longest = np.ravel(step.args["size"]).tolist(), step.args.get("max_size")
     return all(type(side) is int for side in sides) and (longest is None or (len(sides) == 1 and longest > sides[0]))
