@@ -12,6 +12,7 @@ PROBED_ROWS = 3  # Of those that are missing, to learn their size and cost.
 PROBED_ROWS_AT_MOST = 24  # Where their sizes differ, or where there are over MANY_ROWS quick ones.
 MANY_ROWS = 2000
 QUICK_ROW_SECONDS = 2e-3
+WORKER_CHECK_SHARE = 0.25  # Of the time, the most that the caller spends making its workers' rows again.
 
 # Building: where tasks run.
 THREADED_ROW_SECONDS = 300e-6  # On quicker rows, threads would queue for the GIL,

@@ -17,6 +17,7 @@ DEPENDENCIES = "dependencies"  # The extra field that lists them.
 # "entry" is what `os.stat` tells: whether a path exists, and as what.
 Kind = Literal["file", "folder", "entry", "variable"]
 MISSING = "missing"
+ALL_VARIABLES = "*"  # Stands for the list of their names.
 
 
 class Dependency(NamedTuple):
@@ -34,7 +35,7 @@ class Dependency(NamedTuple):
 def observe(kind: Kind, name: str) -> Dependency:
     """The dependency as it is now."""
     if kind == "variable":
-        return of_variable(name, os.environ.get(name))
+        return of_variable(name, value_of(name))
     try:
         if kind == "folder":
             return Dependency(kind, name, _digest("\0".join(sorted(os.listdir(name)))))
@@ -48,6 +49,11 @@ def observe(kind: Kind, name: str) -> Dependency:
         return Dependency(kind, name, key.hex(), signature)
     except (OSError, ValueError):
         return Dependency(kind, name, MISSING)
+
+
+def value_of(name: str) -> str | None:
+    """A variable's value in this process."""
+    return "\0".join(sorted(os.environ)) if name == ALL_VARIABLES else os.environ.get(name)
 
 
 def of_variable(name: str, value: str | None) -> Dependency:

@@ -1,19 +1,28 @@
 """Hands a job's tasks to an executor, and takes their results."""
 
 import os
+import random
 import shutil
 import sys
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 
-from cachecomp.compiler.dependencies import Dependency, changed
+from cachecomp import tuning
+from cachecomp.compiler.dependencies import Dependency, changed, value_of
 from cachecomp.compiler.encode import LoadFailed, StepFailed, name_of
 from cachecomp.compiler.environment import UnfitWorker
 from cachecomp.compiler.recorder import Recorder
 from cachecomp.compiler.shard_group import ShardGroup
+from cachecomp.compiler.spot_check import is_stored
 from cachecomp.compiler.task import Job, ShardTask, run_sent_task, run_task
+from cachecomp.errors import CacheError
 from cachecomp.steps.packages import release_of
+
+
+class WorkersDiffer(CacheError):
+    """A worker made a row otherwise than this process does, so no worker's rows can be trusted."""
 
 
 class ThreadDispatcher:
@@ -21,12 +30,26 @@ class ThreadDispatcher:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self._started, self._checking_seconds = time.monotonic(), 0.0
 
     def submit(self, executor: Executor, task: ShardTask) -> Future[ShardGroup]:
         return executor.submit(run_task, self.job, task)
 
     def result(self, future: Future[ShardGroup], task: ShardTask) -> ShardGroup:
-        return future.result()
+        return self._checked(future.result(), task)
+
+    def _checked(self, group: ShardGroup, task: ShardTask) -> ShardGroup:
+        """Make one of the group's rows again here, and compare. The user's code can depend on any state at all."""
+        started = time.monotonic()
+        has_time = self._checking_seconds <= tuning.WORKER_CHECK_SHARE * (started - self._started)
+        made = [place for place in range(len(task.items)) if place not in task.copies]
+        if self.job.encoder.own_code and has_time and made and not group.faults:
+            place = random.SystemRandom().choice(made)
+            if not is_stored(self.job.encoder.row(task.items[place], Recorder()), group, place):
+                shutil.rmtree(self.job.staging / group.id, ignore_errors=True)
+                raise WorkersDiffer(f"a worker makes {name_of(task.items[place])} otherwise than this process")
+            self._checking_seconds += time.monotonic() - started
+        return group
 
 
 class ProcessDispatcher(ThreadDispatcher):
@@ -48,7 +71,7 @@ class ProcessDispatcher(ThreadDispatcher):
         if difference := self._difference(group, task):
             shutil.rmtree(self.job.staging / group.id, ignore_errors=True)
             return self._redo(task, difference)
-        return group
+        return self._checked(group, task)
 
     def _difference(self, group: ShardGroup, task: ShardTask) -> str | None:
         """Say what the worker read or skipped that this process would not have."""
@@ -72,7 +95,7 @@ class ProcessDispatcher(ThreadDispatcher):
 
 
 def _values_here(dependencies: frozenset[Dependency]) -> dict[str, str | None]:
-    return {name: os.environ.get(name) for kind, name, *_ in dependencies if kind == "variable"}
+    return {name: value_of(name) for kind, name, *_ in dependencies if kind == "variable"}
 
 
 def _write(job: Job) -> str:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cachecomp.compiler.recorder import Recorder, hooks_installed
+from cachecomp.compiler.recorder import Recorder, hooks
 from cachecomp.errors import BadSample, CacheError
 from cachecomp.sources.keys import index_key
-from cachecomp.sources.source import Encoded, Loaded, RowReader
+from cachecomp.sources.source import Encoded, Loaded, RowReader, sample_arrays
 from cachecomp.steps.aspect import leading_short_side, sliver_fault
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
@@ -40,6 +40,11 @@ class Row(NamedTuple):
     arrays: Sequence[NDArray[Any]] = ()  # One for each field of the layout.
     warned: bool = False
     fault: str | None = None
+
+    @property
+    def content(self) -> dict[str, NDArray[Any]]:
+        """The arrays of the sample's fields. An image's `info` is left out: a new ICC profile, say, holds the time."""
+        return {} if self.layout is None else sample_arrays(self.layout, self.arrays)
 
 
 def name_of(item: Any) -> str:
@@ -96,7 +101,7 @@ class SampleEncoder:
     def rows(self, items: Sequence[Any], recorder: Recorder) -> Iterator[Row]:
         """Make the rows of a partition. The recorder learns what the user's code reads meanwhile."""
         if self.own_code:
-            with hooks_installed():
+            with hooks:
                 yield from self._guarded_rows(items, recorder)
         else:
             yield from self._rows(items, None)
@@ -207,7 +212,7 @@ class SampleEncoder:
 
 
 def _content(row: Row) -> list[tuple[tuple[int, ...], bytes]]:
-    return [(array.shape, array.tobytes()) for array in row.arrays]
+    return [(array.shape, array.tobytes()) for array in row.content.values()]
 
 
 def _shrink(limit: int, image: Any) -> Any:

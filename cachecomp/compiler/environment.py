@@ -9,7 +9,9 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 
+from cachecomp.compiler.toolchain import Toolchain
 from cachecomp.errors import CacheError
 from cachecomp.sources.images.pillow_setup import PillowSetup
 
@@ -25,15 +27,20 @@ class Environment:
     folder: str  # The working folder.
     pillow: PillowSetup
     versions: dict[str, str]  # Of the distributions that make the rows.
+    modules: dict[
+        str, ModuleType
+    ]  # The user's own that their code imports as it runs. The script may have changed them.
     torch_settings: tuple[str, int] | None  # The default dtype and the number of threads; None if torch has no part.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @staticmethod
-    def current(versions: dict[str, str], uses_torch: bool) -> "Environment":
+    def current(toolchain: Toolchain, uses_torch: bool) -> "Environment":
         """Read the state of this process."""
         torch = sys.modules["torch"]
         settings = str(torch.get_default_dtype()).removeprefix("torch."), torch.get_num_threads()
-        return Environment(os.getcwd(), PillowSetup.current(), versions, settings if uses_torch else None)
+        modules = {module.__name__: module for module in toolchain.imported}
+        pillow = PillowSetup.current()
+        return Environment(os.getcwd(), pillow, toolchain.versions, modules, settings if uses_torch else None)
 
     def check_versions(self) -> None:
         """Refuse to work with other releases than the caller's, whose pixels may differ."""
@@ -51,6 +58,12 @@ class Environment:
             # A node that lacks the caller's folder can still read absolute paths. Relative ones must fail there.
             undo.enter_context(contextlib.chdir(self.folder if os.path.isdir(self.folder) else empty_folder))
             undo.enter_context(self.pillow.applied())
+            for name, module in self.modules.items():
+                if name in sys.modules:
+                    undo.callback(sys.modules.__setitem__, name, sys.modules[name])
+                else:
+                    undo.callback(sys.modules.pop, name)
+                sys.modules[name] = module
             if self.torch_settings:
                 import torch
 

@@ -74,7 +74,7 @@ class _FieldRun:
         snapshot, probed = plan.snapshot, plan.probe.fields[name]
         self._snapshot, self._field, self._say = snapshot, snapshot.fields[name], say
         self._shard_rows, self._row_seconds = plan.fields[name].shard_rows, probed.measured.seconds
-        environment = Environment.current(snapshot.toolchain.versions, not probed.encoder.reader.applies_steps)
+        environment = Environment.current(snapshot.toolchain, not probed.encoder.reader.applies_steps)
         self._job = Job(
             encoder=probed.encoder,
             fingerprint=self._field.fingerprint,

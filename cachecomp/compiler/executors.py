@@ -13,7 +13,7 @@ from concurrent import futures
 from typing import Literal
 
 from cachecomp import tuning
-from cachecomp.compiler.dispatch import ProcessDispatcher, ThreadDispatcher
+from cachecomp.compiler.dispatch import ProcessDispatcher, ThreadDispatcher, WorkersDiffer
 from cachecomp.compiler.environment import UnfitWorker
 from cachecomp.compiler.options import BuildOptions
 from cachecomp.compiler.shard_group import ShardGroup
@@ -48,26 +48,39 @@ def run_tasks(
     if job.environment.pillow.patches and kind != "given" and (options.executor or (kind == "inline" and count > 1)):
         say(f"  building in this process: {reason}")
 
-    if kind == "given":
-        assert options.executor is not None
+    try:
+        _run_elsewhere(kind, job, queue, count, options.executor, on_done, say)
+    except (UnfitWorker, WorkersDiffer) as error:
+        if kind == "given" and isinstance(error, UnfitWorker):
+            raise
+        say(f"  building in this process: {error}")
+        kind = "inline"
+    for task in queue:
+        on_done(task, run_task(job, task))
+    return kind
+
+
+def _run_elsewhere(
+    kind: ExecutorKind,
+    job: Job,
+    queue: collections.deque[ShardTask],
+    count: int,
+    given: futures.Executor | None,
+    on_done: OnDone,
+    say: Callable[[str], None],
+) -> None:
+    """Run the queue's tasks on threads, in processes or on the given executor. For "inline" it leaves them queued."""
+    if kind == "given" and given:
         job = dataclasses.replace(job, encoder=dataclasses.replace(job.encoder, shares_process=True))
-        has_threads = isinstance(options.executor, futures.ThreadPoolExecutor)
-        dispatcher = ThreadDispatcher(job) if has_threads else ProcessDispatcher(job, say)
-        _drain(options.executor, dispatcher, queue, len(queue), on_done)
+        has_threads = isinstance(given, futures.ThreadPoolExecutor)
+        _drain(given, ThreadDispatcher(job) if has_threads else ProcessDispatcher(job, say), queue, len(queue), on_done)
     elif kind == "threads":
         with futures.ThreadPoolExecutor(count) as threads:
             _drain(threads, ThreadDispatcher(job), queue, 2 * count, on_done)
     elif kind == "processes":
         helps = not job.encoder.own_code  # This process works too, unless the user's code might take it down.
-        try:
-            with _processes(count - helps) as pool:
-                _drain(pool, ProcessDispatcher(job, say), queue, 2 * count, on_done, helps)
-        except UnfitWorker as error:
-            say(f"  building in one process. {error}")
-            kind = "inline"
-    for task in queue:
-        on_done(task, run_task(job, task))
-    return kind
+        with _processes(count - 1 if helps else count) as pool:
+            _drain(pool, ProcessDispatcher(job, say), queue, 2 * count, on_done, helps)
 
 
 def _choose(

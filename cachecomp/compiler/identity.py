@@ -36,6 +36,7 @@ class StaleReason(enum.StrEnum):
     NONCE = "nonce"  # A random number that stands for data which the source cannot account for.
 
     FORMAT_VERSION = "format_version"
+    OPAQUE_CODE = "opaque_code"
     DEPENDENCIES = "dependencies"
     ROWS = "rows"  # A row that was made again came out otherwise.
     SKIPPED = "skipped"  # A skipped row loads now.

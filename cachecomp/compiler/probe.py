@@ -16,7 +16,7 @@ from cachecomp import tuning
 from cachecomp.compiler import spot_check
 from cachecomp.compiler.dependencies import Dependency
 from cachecomp.compiler.encode import Row, SampleEncoder, check_layout, name_of
-from cachecomp.compiler.identity import Change, StaleReason, lacks_image_info
+from cachecomp.compiler.identity import Change, StaleReason
 from cachecomp.compiler.recorder import Recorder
 from cachecomp.compiler.reuse import ReuseIndex
 from cachecomp.compiler.scan import FieldSnapshot, Snapshot
@@ -65,8 +65,7 @@ def probe(snapshot: Snapshot) -> Probe:
 
     checked = {}
     for name, field in snapshot.fields.items():
-        with_info = snapshot.previous is None or not lacks_image_info(snapshot.previous.manifest)
-        reusable, corrupt, found = _check_groups(field, with_info, recorder)
+        reusable, corrupt, found = _check_groups(field, recorder)
         faults = _retry_faults(field, recorder)
         if len(faults) < len(field.faults):
             found.append(Change(StaleReason.SKIPPED))
@@ -109,18 +108,16 @@ def wanted_rows(fields: Iterable[tuple[Keys, Mapping[str, str]]]) -> Ints | None
     return np.flatnonzero(~np.any(skipped, axis=0)) if skipped else None
 
 
-def _check_groups(
-    field: FieldSnapshot, with_info: bool, recorder: Recorder
-) -> tuple[ReuseIndex, list[ShardGroup], list[Change]]:
+def _check_groups(field: FieldSnapshot, recorder: Recorder) -> tuple[ReuseIndex, list[ShardGroup], list[Change]]:
     """The groups that pass the spot check, those that are corrupt, and the changes that this shows."""
     published, staged, changes = field.published, field.staged, []
-    of_published = spot_check.check_groups(field, published, with_info, recorder)
+    of_published = spot_check.check_groups(field, published, recorder)
     if of_published.stale_row:
         changes.append(Change(StaleReason.ROWS, of_published.stale_row))
         published, staged = [], [group for group in staged if not group.has_published_rows]
     if of_published.corrupt:
         changes.append(Change(StaleReason.CHECKSUM))
-    of_staged = spot_check.check_groups(field, staged, with_info, recorder)
+    of_staged = spot_check.check_groups(field, staged, recorder)
     if of_staged.stale_row:
         staged = []
     corrupt = [*of_published.corrupt, *of_staged.corrupt]

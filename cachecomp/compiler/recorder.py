@@ -9,9 +9,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from cachecomp.compiler.dependencies import MISSING, Dependency, Kind, observe, of_variable
+from cachecomp.compiler.dependencies import ALL_VARIABLES, MISSING, Dependency, Kind, observe, of_variable
 from cachecomp.steps.packages import is_installed
 
 Result = TypeVar("Result")
@@ -22,23 +23,25 @@ _active: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("rec
 
 
 class Recorder:
-    """Collects what the functions given to `call` read. It is used on one thread, within `hooks_installed`."""
+    """Collects what the functions given to `call` read. It is used within `with hooks`."""
 
     def __init__(self, variables: Mapping[str, str | None] | None = None) -> None:
         """`variables` take the place of this process's: in a worker, they are the caller's."""
         self.variables = variables or {}
         self._found: dict[tuple[Kind, str], Dependency] = {}
         self._written: set[str] = set()
+        self.is_recording = False
         self._files = False
         self._own_path: Any = None
 
     def call(self, function: Callable[..., Result], *args: Any, files: bool = True, own_path: Any = None) -> Result:
         """Call a function and record its reads. `own_path` is the row's own file, which has a key already."""
         self._files, self._own_path = files, own_path
-        token = _active.set(self)
+        token, self.is_recording = _active.set(self), True
         try:
             return function(*args)
         finally:
+            self.is_recording = False
             _active.reset(token)
 
     @property
@@ -53,13 +56,17 @@ class Recorder:
         return is_gone or os.path.abspath(dependency.name) in self._written
 
     def note_variable(self, name: str) -> None:
-        if ("variable", name) not in self._found and not _is_incidental("variable"):
-            if name in self.variables:
-                self._found["variable", name] = of_variable(name, self.variables[name])
-            else:
-                self._observe("variable", name)
+        """Record that an environment variable was looked up."""
+        if ("variable", name) in self._found or _is_incidental("variable"):
+            return
+        with _paused():
+            sent = name in self.variables
+            self._found["variable", name] = (
+                of_variable(name, self.variables[name]) if sent else observe("variable", name)
+            )
 
     def note_path(self, kind: Kind, path: Any, writes: bool = False) -> None:
+        """Record that a path was read, listed, looked at or written."""
         if not self._files or not isinstance(path, str | bytes | os.PathLike):  # It may be a descriptor.
             return
         name = os.fsdecode(path)
@@ -69,19 +76,30 @@ class Recorder:
         if name.endswith(".pyc"):
             with contextlib.suppress(ValueError):
                 name = importlib.util.source_from_cache(name)
-        if name == self._own_path or (kind, name) in self._found:
+        if name == self._own_path or (kind, name) in self._found or name.startswith(_SYSTEM_FOLDERS):
             return
-        if isinstance(self._own_path, str) and os.path.realpath(name) == os.path.realpath(self._own_path):
+        if is_installed(name) and (kind != "file" or name.endswith(".py")):  # A package's version stands for its code.
             return
-        if not (name.startswith(_SYSTEM_FOLDERS) or is_installed(name) or _is_incidental(kind)):
-            self._observe(kind, name)
+        with _paused():
+            if not self._is_own_path(kind, name) and not _is_incidental(kind):
+                self._found[kind, name] = observe(kind, name)
 
-    def _observe(self, kind: Kind, name: str) -> None:
-        token = _active.set(None)  # Looking at it is no read of the user's.
-        try:
-            self._found[kind, name] = observe(kind, name)
-        finally:
-            _active.reset(token)
+    def _is_own_path(self, kind: Kind, name: str) -> bool:
+        """Whether it is another spelling of the row's own file, or a folder that resolving its path looks at."""
+        if not isinstance(self._own_path, str):
+            return False
+        own, other = os.path.realpath(self._own_path), os.path.realpath(name)
+        return own == other or (kind == "entry" and own.startswith(os.path.join(other, "")))
+
+
+@contextlib.contextmanager
+def _paused() -> Iterator[None]:
+    """What a recorder itself looks at is no read of the user's."""
+    token = _active.set(None)
+    try:
+        yield
+    finally:
+        _active.reset(token)
 
 
 def _is_incidental(kind: Kind) -> bool:
@@ -97,28 +115,39 @@ def _is_incidental(kind: Kind) -> bool:
     return False
 
 
+def _current() -> Recorder | None:
+    recorder = _active.get()
+    return recorder if recorder and recorder.is_recording else None
+
+
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in ("open", "os.listdir", "os.scandir") and (recorder := _active.get()):
+    if event in ("open", "os.listdir", "os.scandir", "sqlite3.connect") and (recorder := _current()):
         if event == "open":
-            flags = args[2]
-            recorder.note_path("file", args[0], writes=bool(flags & (os.O_WRONLY | os.O_CREAT)))
+            recorder.note_path("file", args[0], writes=bool(args[2] & (os.O_WRONLY | os.O_CREAT)))
+        elif event == "sqlite3.connect":
+            database = os.fsdecode(args[0]).removeprefix("file:").partition("?")[0]
+            for path in (database, f"{database}-wal"):
+                recorder.note_path("file", path)
         else:
             recorder.note_path("folder", args[0] or ".")
 
 
-def _recording_stat(stat: Callable[..., os.stat_result]) -> Callable[..., os.stat_result]:
-    @functools.wraps(stat)
-    def recording(path: Any, *args: Any, **options: Any) -> os.stat_result:
-        if recorder := _active.get():
+def _recording_stat(stat: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function that looks at a path without opening it."""
+
+    def recording(path: Any, *args: Any, **options: Any) -> Any:
+        if recorder := _current():
             recorder.note_path("entry", path)
         return stat(path, *args, **options)
 
     return recording
 
 
-def _recording_getitem(getitem: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _recording_getitem(getitem: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the lookup of an environment variable."""
+
     def recording(environ: Any, name: Any) -> Any:
-        if (recorder := _active.get()) and isinstance(name, str):
+        if (recorder := _current()) and isinstance(name, str):
             recorder.note_variable(name)
             if name in recorder.variables:
                 if recorder.variables[name] is None:
@@ -129,32 +158,75 @@ def _recording_getitem(getitem: Callable[[Any, Any], Any]) -> Callable[[Any, Any
     return recording
 
 
-@functools.cache
-def _add_audit_hook() -> None:
-    """An audit hook cannot be removed, so it is added once, and only if some code is to be recorded."""
-    sys.addaudithook(_audit)
+def _recording_iter(iterate: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the listing of the environment's variables."""
+
+    def recording(environ: Any) -> Any:
+        if recorder := _current():
+            recorder.note_variable(ALL_VARIABLES)
+        return iterate(environ)
+
+    return recording
 
 
-_lock = threading.Lock()
-_users = 0
-_stat, _getitem = os.stat, type(os.environ).__getitem__
+def _inheriting_start(start: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `Thread.start`, so that a thread which the user's code starts is recorded too."""
+
+    def inheriting(thread: Any) -> Any:
+        if _current():
+            thread.run = functools.partial(contextvars.copy_context().run, thread.run)
+        return start(thread)
+
+    return inheriting
 
 
-@contextlib.contextmanager
-def hooks_installed() -> Iterator[None]:
-    """Let recorders see reads. Python raises no audit event for `os.stat` or `os.environ`, so those are wrapped."""
-    global _users, _stat, _getitem
-    environ: Any = type(os.environ)
-    with _lock:
-        _add_audit_hook()
-        if not _users:
-            _stat, _getitem = os.stat, environ.__getitem__
-            os.stat, environ.__getitem__ = _recording_stat(_stat), _recording_getitem(_getitem)
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                os.stat, environ.__getitem__ = _stat, _getitem
+def _inheriting_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `ThreadPoolExecutor.submit` likewise, since a pool's threads may be older than the call."""
+
+    def inheriting(pool: Any, function: Any, /, *args: Any, **options: Any) -> Any:
+        if _current():
+            function = functools.partial(contextvars.copy_context().run, function)
+        return submit(pool, function, *args, **options)
+
+    return inheriting
+
+
+# Python raises no audit event for these, so they are wrapped while the user's code is recorded.
+_WRAPPED: tuple[tuple[Any, str, Callable[[Any], Any]], ...] = (
+    (os, "stat", _recording_stat),
+    (os, "lstat", _recording_stat),
+    (os, "access", _recording_stat),
+    (type(os.environ), "__getitem__", _recording_getitem),
+    (type(os.environ), "__iter__", _recording_iter),
+    (threading.Thread, "start", _inheriting_start),
+    (ThreadPoolExecutor, "submit", _inheriting_submit),
+)
+
+
+class _Hooks:
+    """Lets recorders see reads, for as long as any thread is inside it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._originals: list[Any] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._originals:  # An audit hook cannot be removed, so it is added once, and only when needed.
+                sys.addaudithook(_audit)
+            if not self._users:
+                self._originals = [getattr(holder, name) for holder, name, _ in _WRAPPED]
+                for (holder, name, wrap), original in zip(_WRAPPED, self._originals, strict=True):
+                    setattr(holder, name, functools.wraps(original)(wrap(original)))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for (holder, name, _), original in zip(_WRAPPED, self._originals, strict=True):
+                    setattr(holder, name, original)
+
+
+hooks = _Hooks()

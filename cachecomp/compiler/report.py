@@ -24,6 +24,7 @@ _CHANGES = {
     "dependencies": "what the cached steps or the loader read",
     "fit_classes": "the classes of the fit split",
     "fit_split": "the split that the fields are fitted on",
+    "opaque_code": "perhaps your code, which cannot be looked into and so is run again each time",
     "own_code": "your code, or what it reaches",
     "packages": "the installed packages",
     "pillow_limits": "Pillow's limits",

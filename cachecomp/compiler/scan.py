@@ -107,6 +107,8 @@ def scan(source: Source, where: Location, output: Output, options: BuildOptions,
     elif previous:
         now = identity | keys_identity(source, {name: field.keys.keys for name, field in fields.items()})
         changes = [*identity_changes(before, now), *previous.changes]
+        if toolchain.opaque:
+            changes.append(Change(StaleReason.OPAQUE_CODE, f"it holds a {toolchain.opaque}"))
     return Snapshot(
         source=source,
         where=where,

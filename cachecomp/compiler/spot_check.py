@@ -52,13 +52,13 @@ def remake(field: FieldSnapshot, row: int, recorder: Recorder) -> Row | None:
     return None if made.fault and not field.source.paths else made
 
 
-def check_groups(field: FieldSnapshot, groups: Sequence[ShardGroup], with_info: bool, recorder: Recorder) -> Verdict:
-    """Check a few rows of an indexed field. `with_info` also compares the `info` of images."""
+def check_groups(field: FieldSnapshot, groups: Sequence[ShardGroup], recorder: Recorder) -> Verdict:
+    """Check a few rows of an indexed field."""
     index, corrupt = ReuseIndex(groups), []
     numbers, places = index.locate(field.keys.keys)
     for row in choose(np.flatnonzero(numbers >= 0)):
         group, made = index.groups[numbers[row]], remake(field, row, recorder)
-        if made is None or _is_stored(made, group, int(places[row]), with_info):
+        if made is None or is_stored(made, group, int(places[row])):
             continue
         if group.is_intact():
             return Verdict(stale_row=name_of(field.source.items[row]))
@@ -88,20 +88,18 @@ def check_streamed(snapshot: Snapshot, previous: Generation, recorder: Recorder)
     return None
 
 
-def _is_stored(made: Row, group: ShardGroup, place: int, with_info: bool) -> bool:
+def is_stored(made: Row, group: ShardGroup, place: int) -> bool:
+    """Whether a row that was just made equals one of a group's."""
     if made.layout is None or made.layout != group.layout:
         return False
     try:
-        stored = dict(zip(made.layout.leaves, GroupReader(group).row(place).arrays, strict=True))
+        return _has_arrays(made, GroupReader(group).row(place).content)
     except (OSError, ValueError):  # A staged shard that a power cut emptied.
         return False
-    return _has_arrays(made, stored if with_info else {name: stored[name] for name in field_names(made.layout.node)})
 
 
 def _has_arrays(made: Row, stored: Mapping[str, NDArray[Any]]) -> bool:
-    assert made.layout is not None
-    arrays = dict(zip(made.layout.leaves, made.arrays, strict=True))
-    return all(_is_same(arrays[name], array) for name, array in stored.items())
+    return all(_is_same(array, stored[name]) for name, array in made.content.items())
 
 
 def _is_same(made: NDArray[Any], stored: NDArray[Any]) -> bool:

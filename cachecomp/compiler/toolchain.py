@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from cachecomp.sources.images.pillow_setup import PillowSetup
@@ -20,6 +21,8 @@ class Toolchain:
     pillow_setup: str  # A digest of its plug-ins, switches and patches.
     leniency: dict[str, float]  # Pillow's limits. Rows stay valid when these are raised.
     memoised: tuple[Any, ...]  # The user's functions under `functools.cache`.
+    imported: tuple[ModuleType, ...]  # The user's modules that their code imports as it runs.
+    opaque: str | None  # A part of their code that cannot be looked into, for which `own_code` is random.
 
     @property
     def digest(self) -> str:
@@ -42,7 +45,8 @@ def toolchain_of(loaders: Sequence[Any], pipelines: Sequence[Pipeline], opens_fi
         plugins = trace([setup.openers, setup.decoders, setup.switches, setup.patches])
         packages |= {"PIL", *plugins.packages}
         pillow_setup, leniency = plugins.digest, setup.leniency
-    return Toolchain(reach.digest if code else "", package_versions(packages), pillow_setup, leniency, reach.memoised)
+    own_code, versions = reach.digest if code else "", package_versions(packages)
+    return Toolchain(own_code, versions, pillow_setup, leniency, reach.memoised, reach.imported, reach.opaque)
 
 
 def combined(toolchains: Sequence[Toolchain]) -> Toolchain:
@@ -53,6 +57,8 @@ def combined(toolchains: Sequence[Toolchain]) -> Toolchain:
         pillow_setup=max(toolchain.pillow_setup for toolchain in toolchains),  # All that have one have the same.
         leniency={name: limit for toolchain in toolchains for name, limit in toolchain.leniency.items()},
         memoised=tuple(function for toolchain in toolchains for function in toolchain.memoised),
+        imported=tuple(module for toolchain in toolchains for module in toolchain.imported),
+        opaque=next((toolchain.opaque for toolchain in toolchains if toolchain.opaque), None),
     )
 
 

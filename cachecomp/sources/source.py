@@ -19,7 +19,7 @@ from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
-from cachecomp.store.structure import Key, Layout, Node
+from cachecomp.store.structure import Key, Layout, Node, field_names
 
 OnError = Literal["raise", "skip"]  # What a bad sample does to a build.
 # Consecutive rows of each streamed field: a block of the leaf that the schema gives, or a list of any values.
@@ -133,6 +133,12 @@ class Source(Protocol):
     def indices(self) -> Iterable[Ints] | None:
         """Where it takes only some rows of a file or folder: the number of each there, in blocks."""
         return None
+
+
+def sample_arrays(layout: Layout, arrays: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Name an encoded value's arrays, without those that hold the `info` of images."""
+    named = dict(zip(layout.leaves, arrays, strict=True))
+    return {name: named[name] for name in field_names(layout.node)}
 
 
 def is_bad_content(error: Exception) -> bool:

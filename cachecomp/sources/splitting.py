@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from cachecomp.errors import CacheError
+from cachecomp.sources.source import sample_arrays
 from cachecomp.sources.wrapping import wrapped
 from cachecomp.steps import rng
 from cachecomp.steps.fingerprint import fingerprint, held_generators
@@ -171,5 +172,6 @@ class StubbedDataset:
 
 
 def content(sample: Any) -> Any:
+    """A sample's structure and bytes, in a form that can be compared."""
     layout, arrays = flatten_sample(sample, "")
-    return layout, [(array.shape, array.tobytes()) for array in arrays]
+    return layout, [(array.shape, array.tobytes()) for array in sample_arrays(layout, arrays).values()]

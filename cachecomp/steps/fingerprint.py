@@ -48,6 +48,7 @@ class Walk:
     def __init__(self, passed_over: tuple[type, ...] = ()) -> None:
         self._passed_over = passed_over
         self.generators: list[Any] = []
+        self.opaque: list[str] = []  # The types that could not be looked into.
         self._seen: dict[int, tuple[Any, bytes]] = {}  # Holds each object, so that its id is not used again.
 
     @property
@@ -86,6 +87,11 @@ class Walk:
             yield from sorted(map(self.digest, value))
         elif isinstance(value, types.CodeType):
             yield from (value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, value.co_varnames)
+        elif isinstance(value, types.FunctionType) and {"registry", "dispatch"} <= vars(value).keys():
+            yield vars(value)["registry"]  # `functools.singledispatch`, whose closure holds a cache of weak references.
+        elif isinstance(value, torch.jit.ScriptModule):
+            parts = [getattr(part, "code", None) for part in value.modules() if hasattr(part, "forward")]
+            yield from (parts, dict(value.state_dict()), [part.training for part in value.modules()])
         elif isinstance(value, types.FunctionType):
             yield from self._function(value)
         elif isinstance(value, types.ModuleType):
@@ -140,6 +146,7 @@ class Walk:
             reducer = copyreg.dispatch_table.get(type(value))
             state = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
+            self.opaque.append(type(value).__name__)
             yield uuid.uuid4().bytes
             return
         yield type(value)

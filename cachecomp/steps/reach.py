@@ -13,10 +13,11 @@ import types
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachecomp.steps.fingerprint import Walk, instructions_of
 from cachecomp.steps.packages import is_installed, release_of, source_files
+from cachecomp.store.leaf import is_plain
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -30,12 +31,14 @@ class Reach:
     digest: str  # Of the user's own code and data. It is random if a part cannot be looked into.
     packages: frozenset[str]  # The top-level names of installed packages.
     memoised: tuple[Any, ...]  # The user's functions under `functools.cache`, whose results nothing can look at.
+    imported: tuple[types.ModuleType, ...]  # The user's modules that it imports as it runs.
+    opaque: str | None  # The type of a part that cannot be looked into.
 
 
 def trace(code: Any) -> Reach:
     """Follow everything that `code` can get at."""
     walk = _StringWalk()
-    packages: set[str] = set()
+    found = _Imports(set(), {})
     done: set[int] = set()
     try:
         digests = [walk.digest(code)]
@@ -43,18 +46,27 @@ def trace(code: Any) -> Reach:
         while functions := [value for value in walk.visited if _is_own_function(value) and id(value) not in done]:
             for function in functions:
                 done.add(id(function))
-                digests += map(walk.digest, _unnamed_values(function, walk.strings, packages))
+                digests += map(walk.digest, _unnamed_values(function, walk.strings, found))
     except RecursionError:
         digests = [uuid.uuid4().bytes]
+        walk.opaque.append("very deep structure")
     for value in walk.visited:
         if release_of(module := _module_name(value)):
-            packages.add(module.partition(".")[0])
+            found.packages.add(module.partition(".")[0])
     memoised = tuple(
         value
         for value in walk.visited
         if isinstance(value, functools._lru_cache_wrapper) and _is_own_function(value.__wrapped__)
     )
-    return Reach(walk.digest(sorted(digests)).hex(), frozenset(packages), memoised)
+    digest, opaque = walk.digest(sorted(digests)).hex(), next(iter(walk.opaque), None)
+    return Reach(digest, frozenset(found.packages), memoised, tuple(found.modules.values()), opaque)
+
+
+class _Imports(NamedTuple):
+    """What has been found so far."""
+
+    packages: set[str]  # Installed ones.
+    modules: dict[str, types.ModuleType]  # The user's own.
 
 
 class _StringWalk(Walk):
@@ -87,13 +99,13 @@ def _is_own_module(value: Any) -> bool:
     return isinstance(value, types.ModuleType) and not release_of(value.__name__)
 
 
-def _unnamed_values(function: types.FunctionType, strings: set[str], packages: set[str]) -> Iterator[Any]:
-    """What a function can get at without naming it. The installed packages among that are added to `packages`."""
+def _unnamed_values(function: types.FunctionType, strings: set[str], found: _Imports) -> Iterator[Any]:
+    """What a function can get at without naming it. What it imports is added to `found`."""
     code = [entry for entry in instructions_of(function.__code__) if entry.opname != "EXTENDED_ARG"]
     names = {entry.argval for entry in code if entry.opcode in dis.hasname}
-    yield from _modules_passed_on(function, code)
+    yield from _module_uses(function, code)
     for name in _imported_names(function, code):
-        yield from _imported_module(name, packages, load=True)
+        yield from _imported_module(name, found, load=True)
     builtins = {entry.argval for entry in code if entry.opname in _LOADS}
     searches_modules = bool(names & {"import_module", "__import__"}) or {"sys", "modules"} <= names
     if builtins & {"globals", "eval", "exec"} or (searches_modules and names & {"__name__", "__module__"}):
@@ -102,25 +114,30 @@ def _unnamed_values(function: types.FunctionType, strings: set[str], packages: s
         for name in sorted({text.partition(":")[0].rstrip(".") for text in strings}):
             if all(part.isidentifier() for part in name.split(".")):
                 # The string may as well be the name of a script, which importing would run.
-                yield from _imported_module(name, packages, load=False)
+                yield from _imported_module(name, found, load=False)
 
 
-def _modules_passed_on(function: types.FunctionType, code: list[dis.Instruction]) -> Iterator[Any]:
-    """The members of each of the user's modules that a function uses in any other way than as `module.name`."""
+def _module_uses(function: types.FunctionType, code: list[dis.Instruction]) -> Iterator[Any]:
+    """Yield each module of the user's that a function uses otherwise than as `module.name`, as its members.
+
+    Also yield the plain values that it takes from installed modules, since a script may set those.
+    """
     scope = dict(function.__globals__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The cell is empty.
             scope[name] = cell.cell_contents
-    module = None  # What the previous instruction loaded, if that is a module of the user's own.
+    module = None  # What the previous instruction loaded, if that is a module.
     for instruction in code:
         value = None
         if module is not None and instruction.opname in _ATTRIBUTES and instruction.argval in vars(module):
             value = vars(module)[instruction.argval]
-        elif module is not None:
+            if not _is_own_module(module) and is_plain(value):
+                yield module.__name__, instruction.argval, value
+        elif module is not None and _is_own_module(module):
             yield _public_members(vars(module))
         if instruction.opname in _LOADS:
             value = scope.get(instruction.argval)
-        module = value if _is_own_module(value) else None
+        module = value if isinstance(value, types.ModuleType) else None
 
 
 def _imported_names(function: types.FunctionType, code: list[dis.Instruction]) -> Iterator[str]:
@@ -135,14 +152,14 @@ def _imported_names(function: types.FunctionType, code: list[dis.Instruction]) -
                 yield from [name, *(f"{name}.{member}" for member in members or ())]
 
 
-def _imported_module(name: str, packages: set[str], load: bool) -> Iterator[Any]:
-    """The source and the members of a module of the user's own. An installed one is added to `packages`."""
+def _imported_module(name: str, found: _Imports, load: bool) -> Iterator[Any]:
+    """The source and the members of a module of the user's own. The module or its package is added to `found`."""
     top = name.partition(".")[0]
     if top in sys.stdlib_module_names or top == "cachecomp":
         return
     files = [] if top == "__main__" else source_files(top)
     if files and is_installed(str(files[0])):
-        packages.add(top)
+        found.packages.add(top)
         return
     if files:
         yield [file.read_bytes() for file in files]
@@ -150,7 +167,9 @@ def _imported_module(name: str, packages: set[str], load: bool) -> Iterator[Any]
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     # The script may have changed its members since it was imported.
-    if _is_own_module(module := sys.modules.get(name)):
+    if (module := sys.modules.get(name)) and _is_own_module(module):
+        if name != "__main__":
+            found.modules[name] = module
         yield _public_members(vars(module))
 
 

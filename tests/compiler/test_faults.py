@@ -115,17 +115,23 @@ def test_workers_end_with_their_build(tmp_path, fault):
     assert_serves(cachecomp.build(ImageFolder(root, EVAL), output), ImageFolder(root, EVAL))
 
 
-def test_lambdas_run_in_workers_with_the_values_that_they_have_here(root, tmp_path, monkeypatch):
+def test_lambdas_run_in_workers_with_the_values_that_they_have_here(root, tmp_path, monkeypatch, executed):
     (tmp_path / "own_steps.py").write_text("ANGLE = 0\ndef turn(image):\n    return image.rotate(ANGLE)\n")
     monkeypatch.syspath_prepend(tmp_path)
     import own_steps
 
     monkeypatch.setitem(sys.modules, "own_steps", own_steps)
     own_steps.ANGLE = 90
-    dataset = ImageFolder(root, cachecomp.cached(lambda image: (own_steps.turn(image), os.getpid())))
-    cache = cachecomp.build(dataset, tmp_path / "cache", workers=2)
-    assert_same([image for (image, _), _ in cache], [image for (image, _), _ in dataset])
-    assert os.getpid() not in {pid for (_, pid), _ in cache}
+
+    def imports_late(image):
+        import own_steps as late
+
+        return late.turn(image)
+
+    steps = [cachecomp.cached(lambda image: own_steps.turn(image)), cachecomp.cached(imports_late)]
+    dataset = ImageFolder(root, T.Compose(steps))
+    assert_serves(cachecomp.build(dataset, tmp_path / "cache", workers=2), dataset, None)
+    assert executed[0][1].indexed["image"].executors == ["processes"]
 
 
 def test_every_way_of_running_gives_the_same_bytes(root, tmp_path, monkeypatch, executed):
@@ -146,7 +152,7 @@ def test_what_cannot_be_pickled_is_built_here(root, tmp_path, capsys):
     with open(root / "cat/00000.jpg", "rb") as handle:
         dataset = ImageFolder(root, cachecomp.cached(lambda image: handle and image))
         assert_serves(cachecomp.build(dataset, tmp_path / "cache", workers=2), dataset, None)
-    assert "building in one process" in capsys.readouterr().err
+    assert "building in this process" in capsys.readouterr().err
 
 
 def test_too_little_space_stops_before_any_work(root, tmp_path, monkeypatch, executed):

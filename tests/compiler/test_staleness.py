@@ -1,15 +1,19 @@
 """Whatever a cached step or a loader can reach, a change to it must reach the cache."""
 
 import functools
+import glob
 import importlib
 import json
 import multiprocessing
 import os
+import posix
 import shutil
+import sqlite3
 import sys
 import tempfile
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -130,11 +134,23 @@ def memoised_gain():
     return int(Path("gain.txt").read_text())
 
 
+def in_a_pool():
+    with ThreadPoolExecutor(1) as pool:
+        return int(pool.submit(Path("gain.txt").read_text).result())
+
+
 READS = {
     "open": lambda x: x + int(Path("gain.txt").read_text()),
     "numpy": lambda x: x + int(np.loadtxt("gain.txt")),
     "memoised": lambda x: x + memoised_gain(),
     "exists": lambda x: x + os.path.exists("more/flag"),
+    "a glob": lambda x: x + len(glob.glob("more/flag")),
+    "access": lambda x: x + os.access("more/flag", os.R_OK),
+    "a database": lambda x: x + sqlite3.connect("gain.db").execute("pragma user_version").fetchone()[0],
+    "in a pool": lambda x: x + in_a_pool(),
+    "a package's data": lambda x: x + int(Path("site-packages/gain.txt").resolve().read_text()),
+    "a package's setting": lambda x: x + np.OWN_GAIN,
+    "all variables": lambda x: x + int(dict.fromkeys(os.environ, 1).get("OWN_OFFSET", 0)),
     "a listing": lambda x: x + len(list(Path("more").glob("*"))),
     "a variable": lambda x: x + int(os.environ["OWN_GAIN"]),
     "an unset variable": lambda x: x + int(os.getenv("OWN_OFFSET", "0")),
@@ -144,11 +160,16 @@ READS = {
 @pytest.mark.usefixtures("no_spot_check")
 @pytest.mark.parametrize("read", READS)
 def test_what_a_step_reads(root, monkeypatch, read):
-    def change():
-        Path("gain.txt").write_text("2"), Path("more/flag").touch()
-        monkeypatch.setenv("OWN_GAIN", "2"), monkeypatch.setenv("OWN_OFFSET", "2")
+    def set_gain(gain):
+        for folder in (".", "site-packages"):
+            Path(folder, "gain.txt").write_text(str(gain))
+        monkeypatch.setenv("OWN_GAIN", str(gain)), monkeypatch.setattr(np, "OWN_GAIN", gain, raising=False)
+        sqlite3.connect("gain.db").execute(f"pragma user_version={gain}").connection.close()
 
-    Path("gain.txt").write_text("1"), Path("more").mkdir(), monkeypatch.setenv("OWN_GAIN", "1")
+    def change():
+        set_gain(2), Path("more/flag").touch(), monkeypatch.setenv("OWN_OFFSET", "2")
+
+    Path("more").mkdir(), Path("site-packages").mkdir(), set_gain(1)
     dataset = with_step(root, READS[read])
     dataset[0]  # As users do; a memo is then filled before the build.
     stat = os.stat
@@ -163,6 +184,28 @@ def test_what_a_step_on_a_streamed_column_reads(root):
         Path("gain.txt").write_text(str(gain))
         cache = cachecomp.build(torch.utils.data.TensorDataset(torch.zeros(5)), "c", transform=cached(READS["open"]))
         assert cache[:][0].tolist() == [gain] * 5
+
+
+@functools.singledispatch
+def dispatched(x):
+    return x + 1
+
+
+def test_code_that_holds_more_than_python_is_up_to_date_or_says_why(root, capsys):
+    def with_profile(image):
+        image.info["icc_profile"] = str(time.time_ns()).encode()  # As a new sRGB profile has.
+        return image
+
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(torch.nn.Conv2d(3, 1, 1).requires_grad_(False))
+    dataset = ImageFolder(root, T.Compose([cached(with_profile), T.ToTensor(), cached(dispatched), cached(scripted)]))
+    assert_noticed(dataset, lambda: scripted.bias.add_(1))
+    dataset = ImageFolder(root, cached(with_profile))
+    assert build(dataset) == build(dataset)
+    hidden = (number for number in range(3))
+    dataset = with_step(root, lambda x: hidden and x)
+    assert build(dataset) != build(dataset)
+    assert "cannot be looked into and so is run again each time (it holds a generator)" in capsys.readouterr().err
 
 
 def test_the_value_of_a_variable_is_not_written(root, monkeypatch):
@@ -204,7 +247,7 @@ def test_a_steps_own_logs_and_temporary_files_are_no_change(root):
 @pytest.mark.usefixtures("no_spot_check")
 def test_a_killed_build_does_not_resume_from_other_reads(root):
     def step(x):
-        if x.equal(last) and os.access("fail", os.F_OK):
+        if x.equal(last) and posix.access("fail", os.F_OK):
             raise KeyboardInterrupt
         return READS["open"](x)
 
@@ -228,6 +271,15 @@ def test_pillows_switches_and_plugins(root, monkeypatch):
     always = GifImagePlugin.LoadingStrategy.RGB_ALWAYS
     assert_noticed(dataset, lambda: monkeypatch.setattr(GifImagePlugin, "LOADING_STRATEGY", always))
     assert_noticed(dataset, lambda: monkeypatch.setitem(Image.OPEN, "PNG", (Darker, Image.OPEN["PNG"][1])))
+
+
+@pytest.mark.usefixtures("no_spot_check")
+def test_a_patch_to_pillow(root, monkeypatch):
+    def turn_by(angle, convert=Image.Image.convert):
+        monkeypatch.setattr(Image.Image, "convert", lambda *args: convert(*args).rotate(angle))
+
+    turn_by(0)
+    assert_noticed(ImageFolder(root), lambda: turn_by(90))
 
 
 @pytest.mark.usefixtures("no_spot_check")

@@ -59,6 +59,13 @@ def test_a_variable_that_only_one_row_reads(build, monkeypatch):
     assert_serves(build(dataset, by_worker=False), dataset)
 
 
+def test_state_that_no_worker_is_given_has_the_caller_make_all_rows(build):
+    layer = torch.nn.Linear(4, 4).requires_grad_(False)
+    dataset = ImageFolder("images", T.Compose([T.CenterCrop(4), T.ToTensor(), cached(lambda x: layer(x).float())]))
+    with torch.autocast("cpu"):
+        assert_serves(build(dataset, by_worker=False), dataset, None)
+
+
 def test_torchs_dtype_and_threads_are_the_callers(build):
     def standardize(x):
         return (x - x.mean())[:, :4, :4], torch.get_num_threads()

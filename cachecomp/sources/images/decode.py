@@ -37,12 +37,15 @@ class Decoded(NamedTuple):
         return image
 
 
-def decode(data: bytes, *, mode: str = "RGB", exif: bool = False, fast_jpeg: bool = True) -> Decoded:
-    """Decode the image in `data`; by default, exactly as torchvision's `pil_loader` does."""
+def decode(data: bytes, *, mode: str = "RGB", exif: bool = False, is_patched: bool = False) -> Decoded:
+    """Decode the image in `data`; by default, exactly as torchvision's `pil_loader` does.
+
+    `is_patched` says that Pillow may not do what it usually does, so none of its calls can be left out.
+    """
     if not data:
         raise BadSample("The file is empty.")
-    if not fast_jpeg or not (common := decode_common_jpeg(data, mode)):
-        return decode_file(io.BytesIO(data), mode=mode, exif=exif)
+    if is_patched or not (common := decode_common_jpeg(data, mode)):
+        return decode_file(io.BytesIO(data), mode=mode, exif=exif, is_patched=is_patched)
     pixels, metadata = common
     if (info := _known_metadata.get(metadata)) is not None:
         return Decoded(pixels, False, info)
@@ -54,14 +57,14 @@ def decode(data: bytes, *, mode: str = "RGB", exif: bool = False, fast_jpeg: boo
     return decoded
 
 
-def decode_file(file: IO[bytes], *, mode: str = "RGB", exif: bool = False) -> Decoded:
+def decode_file(file: IO[bytes], *, mode: str = "RGB", exif: bool = False, is_patched: bool = False) -> Decoded:
     """Decode an open file with Pillow."""
     if mode not in _DTYPES:
         raise CacheError(f"There is no image mode {mode!r}. {suggest(mode, _DTYPES)}")
     with _blaming_the_file():
         image = Image.open(file)
         turned_already = image.format == "TIFF" and _turn(image) is not None  # Pillow does it while loading.
-        pixels, info = _convert(image, mode)
+        pixels, info = _convert(image, mode, is_patched)
     if turned_already:
         return Decoded(pixels, True, pack_info(info))
     return _oriented(pixels, dict(info), _turn(image), exif)
@@ -112,7 +115,7 @@ def _turn(image: Image.Image) -> tuple[int, int, int] | None:
         return None
 
 
-def _convert(image: Any, mode: str) -> tuple[NDArray[Any], dict[Any, Any]]:
+def _convert(image: Any, mode: str, always: bool) -> tuple[NDArray[Any], dict[Any, Any]]:
     """The pixels and the `info` of the image in another mode. A conversion that would lose depth is refused."""
     dtype = _DTYPES[mode]
     if image.mode.startswith(("I", "F")):
@@ -134,5 +137,5 @@ def _convert(image: Any, mode: str) -> tuple[NDArray[Any], dict[Any, Any]]:
         )
     image.load()
     wanted = "L" if mode == "I;16" else mode
-    converted = image if image.mode == wanted else image.convert(wanted)
+    converted = image if image.mode == wanted and not always else image.convert(wanted)
     return np.atleast_3d(np.asarray(converted, dtype)), converted.info

@@ -41,7 +41,7 @@ class PillowSetup:
 
     limits: dict[Attribute, Any]
     switches: dict[Attribute, Any]  # Those of plug-ins too.
-    patches: dict[Attribute, types.CodeType]  # Functions that were put in the place of Pillow's own.
+    patches: dict[Attribute, Any]  # The code and constants of functions that were put in the place of Pillow's own.
     openers: dict[str, Any]  # The entries of `Image.OPEN` that are not Pillow's own.
     decoders: dict[str, Any]  # Likewise for `Image.DECODERS`.
     formats: list[str]  # The order in which formats are tried.
@@ -65,8 +65,8 @@ class PillowSetup:
         return numbers | {"warnings": -float(sum(entry[0] == "error" for entry in self.warning_filters))}
 
     @property
-    def changes_jpeg(self) -> bool:
-        """Whether a JPEG may open otherwise than in a plain Pillow."""
+    def is_patched(self) -> bool:
+        """Whether any of Pillow's functions, or its support for JPEG, has been replaced."""
         return bool(self.patches) or "JPEG" in self.openers or "jpeg" in self.decoders
 
     @contextlib.contextmanager
@@ -114,7 +114,8 @@ def _plugin_options(package: str) -> dict[Attribute, Any]:
     return {(module.__name__, name): value for name, value in vars(module).items() if name.isupper()}
 
 
-def _patches() -> Iterator[tuple[Attribute, types.CodeType]]:
+def _patches() -> Iterator[tuple[Attribute, Any]]:
+    """Find the functions in Pillow's modules and classes that were written elsewhere."""
     for module_name, module in list(sys.modules.items()):
         is_plugin = module_name.startswith("PIL.") and module_name.endswith("ImagePlugin")
         if not is_plugin and module_name not in ("PIL.Image", "PIL.ImageFile", "PIL.ImageOps"):
@@ -128,7 +129,14 @@ def _patches() -> Iterator[tuple[Attribute, types.CodeType]]:
                 # A wrapper takes the `__module__` of what it wraps; its globals tell where it was written.
                 package = str(value.__globals__.get("__name__")).partition(".")[0]
                 if package not in ("PIL", "typing_extensions") and package not in sys.stdlib_module_names:
-                    yield (module_name, path), value.__code__
+                    yield (module_name, path), (value.__code__, _constants(value))
+
+
+def _constants(function: types.FunctionType) -> list[Any]:
+    """The numbers and strings that a function closes over or has as defaults."""
+    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    values = [*cells, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [value for value in values if isinstance(value, int | float | str | None)]
 
 
 def _register(openers: dict[str, Any], decoders: dict[str, Any], formats: list[str]) -> None:

@@ -31,7 +31,7 @@ class ImageDecoder(RowReader):
 
     mode: str = "RGB"
     exif: bool = False  # Whether to apply the rotation.
-    fast_jpeg: bool = field(default_factory=lambda: not PillowSetup.current().changes_jpeg)
+    is_patched: bool = field(default_factory=lambda: PillowSetup.current().is_patched)
     applies_steps: bool = False
     shares_values: bool = False
     _fast_path: tuple[ResizeCropFastPath, Layout] | None = None
@@ -64,7 +64,8 @@ class ImageDecoder(RowReader):
         if data is None:
             data = read(path)
         if data is not None:
-            return decode(data, mode=self.mode, exif=self.exif, fast_jpeg=self.fast_jpeg), xxhash.xxh3_128_digest(data)
+            decoded = decode(data, mode=self.mode, exif=self.exif, is_patched=self.is_patched)
+            return decoded, xxhash.xxh3_128_digest(data)
         if (size := os.path.getsize(path)) > _LARGEST_FILE:
             raise BadSample(
                 f"The file takes {size_text(size)}, and the limit for an image is 4 GiB. If it is an image, give the "
@@ -72,7 +73,7 @@ class ImageDecoder(RowReader):
             )
         key = content_key(path)
         with open(path, "rb") as file:
-            return decode_file(file, mode=self.mode, exif=self.exif), key
+            return decode_file(file, mode=self.mode, exif=self.exif, is_patched=self.is_patched), key
 
     def _value(self, decoded: Decoded) -> Encoded | Image.Image:
         if self._fast_path:
