@@ -95,7 +95,7 @@ def page(result):
         "RandomResizedCrop, flip, RandomRotation and RandomErasing. Both are tested on torch's own batches.",
         table(("Loader", "Test accuracy by seed, %", "Mean", "Range", "Wall time of a run"), rows),
         f"The cache took {result['build_seconds']:.1f} s to build, once. The means differ by {gap:.2f} points. "
-        f"Target, within the seeds' spread: **{'met' if gap <= max(spreads.values()) else 'missed'}**.",
+        f"That is {'within' if gap <= max(spreads.values()) else 'beyond'} the seeds' spread.",
     )
     return "\n\n".join(parts) + "\n"
 

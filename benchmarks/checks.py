@@ -69,7 +69,7 @@ class Summary:
 
 
 def verdict(job, summary):
-    """EXACT, ALIKE, or how the values differ. The wrong number, dtype or shape of samples is a ValueError."""
+    """Judge an epoch: EXACT, ALIKE, or how the values differ. A wrong count, dtype or shape is a ValueError."""
     if summary["whole"] and summary["rows"] != job.rows:
         raise ValueError(f"an epoch has {summary['rows']} samples, not {job.rows}")
     batch, counts = _distinct(job)
@@ -100,7 +100,7 @@ def _distinct(job):
         return [values], np.bincount(np.arange(job.rows) % len(values))
     if job.workload.data == "text":
         encodings = list(map(job.tokenizer().encode, job.texts()))
-        tokens = torch.tensor([each.ids for each in encodings]), torch.tensor([e.attention_mask for e in encodings])
+        tokens = torch.tensor([e.ids for e in encodings]), torch.tensor([e.attention_mask for e in encodings])
         return [*tokens, torch.arange(len(encodings))], np.bincount(labels(len(encodings), job.rows))
     images, counts = _originals(job)
     return [torch.stack(list(map(job.transform(), images))), torch.arange(len(images))], counts

@@ -1,6 +1,7 @@
 """The GPU table: `python -m benchmarks.gpu --images FOLDER`. Without a GPU, `--dry-run` only shows that it runs."""
 
 import argparse
+import functools
 import itertools
 import os
 import statistics
@@ -24,8 +25,7 @@ AUGMENT = [
     T.ToTensor(),
     T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 ]
-TARGETS = {"staged": 150_000, "mapped": 250_000, "resident": 1_500_000}  # Samples a second, on an H100.
-TRAINING_TARGET = 0.97
+PLACEMENTS = ("staged", "mapped", "resident")
 
 
 class Photos(data.Dataset):
@@ -55,6 +55,8 @@ class Squares(data.Dataset):
 
 
 class Bench:
+    """The cache and the options of one run. Most methods time one row of the table."""
+
     def __init__(self, options, work):
         self.options, self.device, self.work = options, torch.device("cpu" if options.dry_run else "cuda"), work
         self.paths = sorted(p for p in options.images.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))[:1000]
@@ -82,7 +84,8 @@ class Bench:
             busy = time.process_time() - used  # Before the wait, which spins.
             self.wait()
             seconds = time.perf_counter() - started
-            rates.append(count / seconds), cores.append(busy / seconds)
+            rates.append(count / seconds)
+            cores.append(busy / seconds)
         return statistics.median(rates[1:]), statistics.median(cores[1:])
 
     def loader(self, placement, batches, **options):
@@ -92,16 +95,15 @@ class Bench:
             self.cache, self.options.batch, sampler=sampler, device=self.device, placement=placement, **options
         )
 
-    def report(self, path, measure, target=None, target_text=""):
+    def report(self, path, measure, references=()):
+        """Print a row of the table, with its ratios to `references`, pairs of a name and a rate. Returns its rate."""
         try:
             rate, cores = measure()
         except (cachecomp.CacheError, RuntimeError) as error:  # The other rows may still run.
             print(f"| {path} | not run: {error} | | |", flush=True)
             return None
-        verdict = ""
-        if target and not self.options.dry_run:
-            verdict = f"{target_text or f'{target:,}'}: {rate / target:.2f}x, {'met' if rate >= target else 'missed'}"
-        print(f"| {path} | {rate:,.0f} | {'' if cores is None else f'{cores:.1f}'} | {verdict} |", flush=True)
+        ratios = "; ".join(f"{name} {rate / other:.2f}x" for name, other in references if other)
+        print(f"| {path} | {rate:,.0f} | {'' if cores is None else f'{cores:.1f}'} | {ratios} |", flush=True)
         return rate
 
     def on_the_fly(self):
@@ -126,7 +128,7 @@ class Bench:
 
         return self.measure(epoch)
 
-    def bus(self):
+    def pcie(self):
         block = self.pinned(torch.zeros((self.options.batch, 3, SIDE, SIDE), dtype=torch.uint8))
         return self.measure(
             lambda: (block.to(self.device, non_blocking=True, copy=True) for _ in range(self.options.batches))
@@ -175,21 +177,22 @@ def main():
     with tempfile.TemporaryDirectory(dir=options.work) as work:
         bench = Bench(options, Path(work))
         report = bench.report
-        card = "a dry run on the CPU" if options.dry_run else torch.cuda.get_device_name()
-        print(f"{card}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}; batch {options.batch}\n")
-        print("| Path | Samples a second | Busy cores | Target |\n|---|---|---|---|")
-        report("torch on the fly from JPEG", bench.on_the_fly)
-        report("`memmap[indices]`, `.pin_memory()`, `.to()`; no transform", bench.memmap)
-        report("the bus: one pinned block", bench.bus)
-        for placement, target in TARGETS.items():
-            for form in ((torch.float32, torch.contiguous_format), (torch.bfloat16, torch.channels_last)):
-                path = f'`"{placement}"`, {form[0]}, {form[1]}'.replace("torch.", "")
-                report(path, lambda placement=placement, form=form: bench.placed(placement, *form), target)
+        gpu = "a dry run on the CPU" if options.dry_run else torch.cuda.get_device_name()
+        print(f"{gpu}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}; batch {options.batch}\n")
+        print("| Path | Samples a second | Busy cores | Times the rate of |\n|---|---|---|---|")
+        references = [
+            ("torch", report("torch on the fly from JPEG", bench.on_the_fly)),
+            ("memmap", report("`memmap[indices]`, `.pin_memory()`, `.to()`; no transform", bench.memmap)),
+            ("PCIe", report("PCIe's limit: one pinned block", bench.pcie)),
+        ]
+        outputs = (torch.float32, torch.contiguous_format), (torch.bfloat16, torch.channels_last)
+        for placement, (dtype, memory_format) in itertools.product(PLACEMENTS, outputs):
+            path = f'`"{placement}"`, {dtype}, {memory_format}'.replace("torch.", "")
+            report(path, functools.partial(bench.placed, placement, dtype, memory_format), references)
         train = bench.training()
         alone = report("ResNet-18 in bfloat16, batch already on the GPU", lambda: train(None))
-        for placement in TARGETS:
-            path, text = f'ResNet-18 fed by `"{placement}"`', f"{TRAINING_TARGET:.0%} of that"
-            report(path, lambda placement=placement: train(placement), alone and alone * TRAINING_TARGET, text)
+        for placement in PLACEMENTS:
+            report(f'ResNet-18 fed by `"{placement}"`', functools.partial(train, placement), [("no loading", alone)])
 
 
 if __name__ == "__main__":

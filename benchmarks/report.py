@@ -6,9 +6,10 @@ from statistics import median
 
 from benchmarks.checks import ALIKE, EXACT
 from benchmarks.contenders import CONTENDERS, title
-from benchmarks.workloads import BASELINE, BATCH, KEPT, OURS, WORKLOADS, rate
+from benchmarks.workloads import BATCH, OURS, WORKLOADS, rate
 
 _RIGHT = EXACT, ALIKE
+_LIMITS = ("memory", "disk")  # The contenders that only show what the hardware can do.
 _TIMED_IN_SECONDS = ("rebuild", "startup")
 _METHOD = f"""## Method
 
@@ -18,7 +19,8 @@ _METHOD = f"""## Method
   in brackets. The page cache is warm, except in the `cold` workloads. There every epoch is the first after opening, and
   is cut off after 12 s (the memmap's after 5 s); what had been read ahead by then counts as waste.
 - *First epoch* is the rate of a new loader on a store that has just been opened, with no page mapped and no output
-  buffer yet, in a process that has loaded the contender's code: the median of up to three. *In a new process* is the
+  buffer yet, in a process that has loaded the contender's code: the median of up to three. FFCV compiles its
+  pipeline for each new loader, which counts. *In a new process* is the
   rate of the very first epoch, counted from the end of `import torch`, with imports, start-up and new memory.
 - *The memory's limit* is `memmove` of an epoch's bytes on all cores, or `memset` of its output alone where that is
   converted to floats. *The disk's limit* is reading the cache's files with `O_DIRECT` in blocks of 4 MiB.
@@ -37,13 +39,14 @@ _METHOD = f"""## Method
 
 
 def read(folder):
+    """The records in a results folder, by workload and contender."""
     path = folder / "cpu.json"
     found = json.loads(path.read_text()) if path.exists() else {}
     return {name: found[name] for name in WORKLOADS if found.get(name)}
 
 
 def merge(folder, name, records):
-    """Contenders that were not run this time keep their figures."""
+    """Save a workload's records. Contenders that were not run this time keep their figures."""
     results = read(folder)
     kept = results.setdefault(name, {})
     for contender, record in records.items():
@@ -54,37 +57,55 @@ def merge(folder, name, records):
 
 
 def _thinned(seconds):
-    """Tiny epochs run by the thousand: eleven quantiles keep their median and their extremes."""
+    """Reduce many times to eleven quantiles, which keep their median and extremes. Tiny epochs run by the thousand."""
     ordered = sorted(seconds)
     return seconds if len(seconds) <= 11 else [ordered[round(n * (len(ordered) - 1) / 10)] for n in range(11)]
 
 
 def is_fault(contender, record):
+    """Whether a contender crashed, or cachecomp gave wrong batches."""
     wrong = CONTENDERS[contender][1] == OURS and record.get("check", EXACT) not in _RIGHT
     return wrong or record.get("problem", "").startswith("failed")
 
 
 def line(name, contender, record):
+    """One record, as a line of progress."""
     first = f", first epoch {_round(record['rows'] / record['first_epoch'])}" if "first_epoch" in record else ""
     return f"{title(contender)}: {record.get('problem') or _speed(name, record)}{first}  {record.get('check', '')}"
 
 
+def change(name, ours, baseline):
+    """A row of the comparison with another checkout: the ratios of the rates, and of the first epochs' rates."""
+    later = first = ""
+    if "seconds" in ours and "seconds" in baseline:
+        later = _ratio(rate(ours) / rate(baseline))
+    if "first_epoch" in ours and "first_epoch" in baseline:
+        first = _ratio(baseline["first_epoch"] / ours["first_epoch"])
+    return f"`{name}`", later, first
+
+
 def write(folder):
-    """Writes cpu.md and cpu.png, and returns the table of targets."""
+    """Write cpu.md and cpu.png, and return the summary table."""
     results = read(folder)
-    records = [record for each in results.values() for record in each.values()]
-    rows = [row for name, each in results.items() for row in _targets(name, each)]
-    targets = table(("Workload", "Target", "Measured", "Result"), rows)
+    records = [record for by_contender in results.values() for record in by_contender.values()]
+    measured = {name: _measured(results[name]) for name in results if OURS in _measured(results[name])}
+    header = "Workload", "cachecomp", "First epoch, of later ones", "Times the rate of", "Of the hardware's limit"
+    summary = table(header, [_summary_row(name, measured[name]) for name in measured])
     parts = ["# CPU benchmarks", *sorted({f"{record['machine']}." for record in records})]
     if any(record["quick"] for record in records):
         parts.append("**Some figures come from `--quick`, whose sizes are too small to say anything about speed.**")
-    parts += ["![Samples a second](cpu.png)"] * _draw(results, folder / "cpu.png")
-    parts += ["## Targets", targets, *(_details(name, each) for name, each in results.items()), _METHOD]
-    (folder / "cpu.md").write_text("\n\n".join(parts))
-    return targets
+    if _draw(results, folder / "cpu.png"):
+        parts.append("![Samples a second](cpu.png)")
+    parts += ["## Summary", summary]
+    if faster := [row for name in measured for row in _faster_peers(name, measured[name])]:
+        parts += ["## Where others are faster", table(("Workload", "Peer", "Times cachecomp's rate"), faster)]
+    parts += [_details(name, results[name]) for name in results]
+    (folder / "cpu.md").write_text("\n\n".join([*parts, _METHOD]))
+    return summary
 
 
 def table(header, rows):
+    """Rows of texts as a Markdown table."""
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
@@ -92,28 +113,39 @@ def _measured(records):
     return {name: records[name] for name in CONTENDERS if "seconds" in records.get(name, {})}
 
 
-def _targets(name, records):
-    measured = _measured(records)
-    for target in (*WORKLOADS[name].targets, *([KEPT] if BASELINE in measured else [])):
-        try:
-            value = target.value(measured)
-        except KeyError:
-            yield f"`{name}`", target.text, "", "not run"
-            continue
-        if target.bound is None:
-            result = "no target"
-        else:
-            result = "met" if (value <= target.bound if target.at_most else value >= target.bound) else "missed"
-        if is_fault(OURS, measured[OURS]):
-            result = "missed: wrong output"
-        if absent := [title(rival) for rival in target.rivals if rival not in measured]:
-            result += f", without {', '.join(absent)}"
-        if any(measured[rival]["run"] != measured[OURS]["run"] for rival in target.rivals if rival in measured):
-            result += ", in separate runs"
-        yield f"`{name}`", target.text, f"{value:,.2f}{target.unit}", result
+def _summary_row(name, measured):
+    """cachecomp's figure for a workload, and its ratios to the first epoch, each peer and the hardware's limit."""
+    ours = measured[OURS]
+    speed = (
+        f"{median(ours['seconds']):.2f} s" if WORKLOADS[name].kind in _TIMED_IN_SECONDS else f"{_round(rate(ours))}/s"
+    )
+    if is_fault(OURS, ours):
+        speed += ", wrong output"
+    first = f"{median(ours['seconds']) / ours['first_epoch']:.0%}" if "first_epoch" in ours else ""
+    peers = []
+    for peer, record in _peers(measured).items():
+        separate = "" if record["run"] == ours["run"] else " (separate runs)"
+        peers.append(f"{title(peer)} {_ratio(rate(ours) / rate(record))}{separate}")
+    limits = [f"{rate(ours) / rate(measured[limit]):.0%} ({limit})" for limit in _LIMITS if limit in measured]
+    return f"`{name}`", speed, first, "; ".join(peers), "; ".join(limits)
+
+
+def _peers(measured):
+    return {name: record for name, record in measured.items() if CONTENDERS[name][1] != OURS and name not in _LIMITS}
+
+
+def _faster_peers(name, measured):
+    for peer, record in _peers(measured).items():
+        if rate(record) > rate(measured[OURS]):
+            yield f"`{name}`", title(peer), _ratio(rate(record) / rate(measured[OURS]))
+
+
+def _ratio(value):
+    return f"{value:,.2f}x" if value < 10 else f"{value:,.0f}x"
 
 
 def _details(name, records):
+    """A workload's own section of cpu.md."""
     workload, measured = WORKLOADS[name], _measured(records)
     cells = [_cells(name, contender, measured) for contender in measured]
     header = [key for key in (cells[0] if cells else ()) if any(row[key] for row in cells)]
@@ -123,8 +155,9 @@ def _details(name, records):
     if workload.memory_limit:
         about += f", under a limit of {_size(workload.memory_limit)}"
     parts = [f"## `{name}`", f"{about[0].upper()}{about[1:]}."]
-    parts += [table(header, [[row[key] for key in header] for row in cells])] * bool(cells)
-    problems = [f"{title(each)} {record['problem']}." for each, record in records.items() if "problem" in record]
+    if cells:
+        parts.append(table(header, [[row[key] for key in header] for row in cells]))
+    problems = [f"{title(peer)} {record['problem']}." for peer, record in records.items() if "problem" in record]
     return "\n\n".join(parts + problems)
 
 
@@ -134,7 +167,7 @@ def _cells(name, contender, measured):
     def shown(key, form):
         return form(record[key]) if key in record else ""
 
-    tried = sorted(record.get("tried", ()), key=lambda each: -each[1])
+    tried = sorted(record.get("tried", ()), key=lambda setting_and_rate: -setting_and_rate[1])
     settings = [", ".join(f"{key}={value}" for key, value in setting.items()) for setting, _ in tried]
     others = [f"{setting}: {_round(speed)}" for setting, (_, speed) in zip(settings, tried, strict=True)][1:]
     return {
@@ -148,7 +181,7 @@ def _cells(name, contender, measured):
         "Disk": shown("disk", _size),
         "Build": shown("build_seconds", "{:.1f} s".format),
         "Pays off": _break_even(record, measured.get("torch")),
-        "Bytes read": shown("read_ratio", "{:.2f}x".format) + " (cut off)" * record.get("cut_off", False),
+        "Bytes read": shown("read_ratio", "{:.2f}x".format) + (" (cut off)" if record.get("cut_off") else ""),
         "Classes in a batch": shown("classes_per_batch", "{:.1f}".format) if kind == "cold" else "",
         "Output": shown("check", str),
         "Best setting": "".join(settings[:1]) + (f" ({'; '.join(others)})" if others else ""),
@@ -182,12 +215,10 @@ def _size(size):
 
 
 def _draw(results, path):
-    """A panel for each workload that compares rates, each on a linear scale of its own. False if there is none."""
+    """Draw a panel for each workload that compares rates, each on its own linear scale. False if there is none."""
     from matplotlib.figure import Figure
 
-    panels = {
-        name: _measured(each) for name, each in results.items() if WORKLOADS[name].kind in ("load", "cold", "build")
-    }
+    panels = {name: _measured(results[name]) for name in results if WORKLOADS[name].kind in ("load", "cold", "build")}
     panels = {name: measured for name, measured in panels.items() if measured}
     if not panels:
         return False

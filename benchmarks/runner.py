@@ -20,6 +20,7 @@ from benchmarks.workloads import BASELINE, BATCH, OURS, WORKLOADS, rate
 
 _CHECKOUT = Path(__file__).parent.parent
 _LONGEST_TRIAL = 600
+_SLOW_SETTING = 0.85  # Of the rate of a peer's best setting.
 
 
 class Failed(Exception):
@@ -27,26 +28,31 @@ class Failed(Exception):
 
 
 class Runner:
-    """Each method that a workload's `kind` names gives one contender's record."""
+    """Runs workloads. Each method that a workload's `kind` names measures one contender and returns its record."""
 
-    def __init__(self, sources, scratch, quick, baseline=None):
-        """`baseline` is a folder that holds another version of the package, and nothing else."""
+    def __init__(self, sources, scratch, quick, baseline, earlier):
+        """`baseline` is None, or a folder that holds another version of the package and nothing else.
+
+        Settings that were slow in the `earlier` results are not tried again.
+        """
         self._sources, self._scratch, self._quick = sources, scratch, quick
+        self._baseline, self._earlier = baseline, earlier
         self._repeats = 1 if quick else 3
-        self._built, self._baseline = {}, baseline
+        self._built = {}
+        self._warmed_up = set()
 
     def run(self, name, only):
-        """Yields each contender and its record."""
+        """Yield each contender of a workload with its record."""
         workload = WORKLOADS[name]
-        chosen = [each for each in (OURS, *workload.peers) if not only or each in only]
+        chosen = [contender for contender in (OURS, *workload.peers) if not only or contender in only]
         if self._baseline:
             chosen.insert(1, BASELINE)
         for contender in chosen:
             try:
                 if missing := contenders.missing(contender):
                     raise NotRun(f"{missing} is not installed")
-                if contender in (OURS, BASELINE):  # Kernels are compiled once on a machine, not in each process.
-                    self._trial("warm_up", contender, self._job(name, BATCH), self._empty("warm-up"))
+                if contender in (OURS, BASELINE):
+                    self._warm_up(contender, name)
                 rows = workload.rows
                 if contender == "torch" and workload.fly_rows:
                     rows = workload.fly_rows * math.ceil(machine.CORES / 2)
@@ -61,19 +67,21 @@ class Runner:
             shutil.rmtree(self._built.pop(key)[0], ignore_errors=True)
 
     def load(self, contender, job, **options):
+        """Time epochs from a warm page cache, at the contender's best setting, and check its output."""
         store, built = self._store(contender, job)
         options = {"epochs": 2 if self._quick else 3, "seconds": 0 if self._quick else 1.5} | options
 
         def attempt(setting, best):
             return self._trial("load", contender, job, store, setting, best=best, **options)
 
-        record = _best(contenders.module(contender).settings(job.workload), attempt)
+        record = _best(self._settings(contender, job), attempt)
         if "summary" not in record:  # A limit of the hardware.
             return {key: value for key, value in record.items() if key != "memory"}
         judged = _judged(job, record.pop("summary"))
         return built | record | judged
 
     def cold(self, contender, job):
+        """Time epochs that begin with an empty page cache, under the workload's memory limit."""
         limit = job.workload.memory_limit
         with machine.memory_limit(limit) if limit else contextlib.nullcontext() as group:
             epochs = 2 if limit or self._quick else 5
@@ -84,6 +92,8 @@ class Runner:
         return record
 
     def build(self, contender, job):
+        """Time builds at the contender's best setting, and check what they stored."""
+
         def attempt(setting, best=None):
             record = self._trial("build", contender, job, self._empty("build"), setting)
             return record | {"rows": job.rows, "seconds": [record["seconds"]]}
@@ -94,6 +104,7 @@ class Runner:
         return record | self._read_back(contender, job, self._scratch / "build")
 
     def growth(self, contender, job):
+        """Measure a build's peak memory, at the full size and at a tenth of it."""
         setting = contenders.module(contender).build_settings()[0]
         small, large = (
             self._trial("build", contender, each, self._empty("build"), setting)
@@ -104,12 +115,14 @@ class Runner:
         return large | {"seconds": [large["seconds"]], "memory_at_a_tenth": small["memory"], "disk": disk}
 
     def rebuild(self, contender, job):
+        """Time builds that find nothing changed."""
         store, built = self._store(contender, job)
         trials = [self._trial("build", contender, job, store) for _ in range(self._repeats)]
         seconds = [trial["seconds"] for trial in trials]
         return built | trials[0] | {"seconds": seconds} | self._read_back(contender, job, store)
 
     def startup(self, contender, job):
+        """Time a new process up to its first batch, and `cachecomp --help`."""
         compileall.compile_dir(self._folders(contender)[0] / OURS, quiet=2)  # As installing it does.
         store, built = self._store(contender, job)
         trials = [self._trial("load", contender, job, store) for _ in range(self._repeats)]
@@ -123,6 +136,24 @@ class Runner:
         times = {"seconds": [trial["first_batch"] for trial in trials], "help_seconds": help_seconds}
         return built | times | {"memory": trials[0]["memory"]} | _judged(job, trials[0]["summary"])
 
+    def _warm_up(self, contender, name):
+        """Compile a pipeline's kernels, which a user pays for once on a machine and not in each process."""
+        workload = WORKLOADS[name]
+        key = contender, workload.data, repr(workload.stored + workload.live), workload.parts, workload.memory_limit
+        if key not in self._warmed_up:
+            self._trial("warm_up", contender, self._job(name, BATCH), self._empty("warm-up"))
+            self._warmed_up.add(key)
+
+    def _settings(self, contender, job):
+        """The loader settings to try. Cold reads try all, since one thread's rate is a figure of its own."""
+        settings = contenders.module(contender).settings(job.workload)
+        earlier = self._earlier.get(job.name, {}).get(contender, {})
+        if job.workload.kind == "cold" or "tried" not in earlier:
+            return settings
+        best = max(speed for _, speed in earlier["tried"])
+        slow = [setting for setting, speed in earlier["tried"] if speed < _SLOW_SETTING * best]
+        return [setting for setting in settings if setting not in slow] or settings
+
     def _folders(self, contender):
         """Where its processes find cachecomp, and then the benchmarks."""
         return [self._baseline, _CHECKOUT] if contender == BASELINE else [_CHECKOUT]
@@ -135,7 +166,7 @@ class Runner:
         return self._scratch / name
 
     def _store(self, contender, job):
-        """Where a contender's copy of the data is, and what it cost."""
+        """Build a contender's copy of the data unless it exists. Returns its folder, and what it cost."""
         builder = getattr(contenders.module(contender), "BUILDER", contender)
         if not hasattr(module := contenders.module(builder), "build"):
             return self._scratch, {}
@@ -155,7 +186,7 @@ class Runner:
         return record
 
     def _trial(self, action, contender, job, store, setting=None, group=None, **options):
-        """The answer of trial.py, and its peak memory."""
+        """Run trial.py in a new process. Returns its answer, with its peak memory."""
         request = {"action": action, "contender": contender, "job": dataclasses.astuple(job), "store": store}
         request = json.dumps(request | {"setting": setting or {}} | options, default=str)
         answer, log = self._scratch / "answer.json", self._scratch / "log"
@@ -202,6 +233,7 @@ def _best(settings, attempt):
 
 
 def _judged(job, summary):
+    """Compare a trial's output with the oracle's, and return the record's entries for that."""
     try:
         check = checks.verdict(job, summary)
     except ValueError as error:

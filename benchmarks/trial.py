@@ -32,7 +32,7 @@ def warm_up(contender, job, store, setting):
 
 
 def load(contender, job, store, setting, epochs=0, seconds=0, best=0, cold=False, longest=None):
-    """At least `epochs` timed epochs, for at least `seconds`, beside the first ones; then one that is checked."""
+    """Time at least `epochs` epochs, for at least `seconds`, beside the first ones; then run one that is checked."""
     started = time.perf_counter()
     module = contenders.module(contender)
     is_limit, rows = getattr(module, "IS_LIMIT", False), job.rows // job.workload.ranks
@@ -63,7 +63,7 @@ def load(contender, job, store, setting, epochs=0, seconds=0, best=0, cold=False
             return answer | {"seconds": times}
     if is_limit:
         return {key: answer[key] for key in answer.keys() & {"rows", "read_ratio"}} | {"seconds": times}
-    if epochs and not cold:
+    if epochs and not cold and rows / median(times) > best:  # Only the best setting's are reported.
         firsts = []
         while len(firsts) < _FIRST_EPOCHS and sum(firsts) < seconds + 0.1:
             del loader
@@ -80,6 +80,7 @@ def _first_of_process(loader, started):
 
 
 def _checked(loader, job, started, longest):
+    """Run one epoch, and summarise its batches for checks.py."""
     summary, first, whole = Summary(job.workload.is_random), None, job.workload.ranks == 1
     for batch in loader:
         first = first or time.perf_counter() - started
@@ -91,7 +92,7 @@ def _checked(loader, job, started, longest):
 
 
 def _epoch(loader, rows, longest):
-    """Its time, and the share of it that was run. Every contender's consumer only counts the samples."""
+    """Time one epoch. Returns the seconds, and the share of it that was run before `longest`."""
     seen, started = 0, time.perf_counter()
     for batch in loader:
         seen += batch[-1].shape[0]

@@ -25,8 +25,10 @@ def build(job, store, workers):
 def settings(workload):
     if not workload.normalises:
         return [{"workers": CORES}, {"workers": 1}]
-    tried = [{"workers": CORES, "normalise": route} for route in ("NormalizeImage", "torch")]
-    return tried + [{"workers": 1, "normalise": "NormalizeImage"}] * (workload.data != "photos")
+    tried = [{"workers": CORES, "normalise": method} for method in ("NormalizeImage", "torch")]
+    if workload.data != "photos":
+        tried.append({"workers": 1, "normalise": "NormalizeImage"})
+    return tried
 
 
 def loader(job, store, workers, normalise=None):

@@ -9,7 +9,8 @@ from benchmarks.workloads import BATCH
 
 
 def build_settings():
-    return [{"engine": "c"}] + [{"engine": "pyarrow"}] * installed("pyarrow")
+    engines = ["c", "pyarrow"] if installed("pyarrow") else ["c"]
+    return [{"engine": engine} for engine in engines]
 
 
 def build(job, store, engine):

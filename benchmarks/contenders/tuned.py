@@ -1,6 +1,6 @@
 """The memmap with a hand-tuned gather: a copy into one buffer, which the next batch overwrites.
 
-No target names it. It shows how near a loop with no guarantees comes to the speed of memory.
+It shows how near a loop with no guarantees comes to the speed of memory.
 """
 
 import numpy as np

@@ -22,9 +22,9 @@ def test_a_partial_run_checks_its_batches_and_joins_the_earlier_results(tmp_path
     assert records["loop"] == earlier
     assert (records["cachecomp"]["check"], records["cachecomp"]["layout"]) == ("bit-exact", ["int64 [2]", "int64 []"])
     page = (results / "cpu.md").read_text()
-    assert "| 1.5x loop | 0.00x | missed, in separate runs |" in page
+    assert "| hand-written loop 0.00x (separate runs) |" in page
     assert records["cachecomp"]["first_epoch"] > 0 and "| First epoch | In a new process |" in page
-    assert "| 100x torch |  | not run |" in page
+    assert "| `table` | hand-written loop |" in page.partition("## Where others are faster")[2]
     assert str(tmp_path) not in page
     assert (results / "cpu.png").read_bytes().startswith(b"\x89PNG")
 
@@ -40,3 +40,4 @@ def test_a_baseline_runs_the_package_of_its_own_checkout(tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=240)
 
     assert "This is the earlier checkout." in done.stderr and "table (baseline)" in done.stderr
+    assert "baseline" not in (tmp_path / "quick-results/cpu.json").read_text()
