@@ -11,7 +11,7 @@ def inspect(cache: str, as_json: bool, exact: bool) -> None:
     """Describe CACHE, one split or a folder of them: fields, classes, pixel statistics and steps."""
     import msgspec
 
-    from cachecomp.tools.opening import open_splits
+    from cachecomp.tools.splits import open_splits
     from cachecomp.tools.summary import summarise
     from cachecomp.tools.summary_text import summary_lines
 

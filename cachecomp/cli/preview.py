@@ -11,8 +11,8 @@ import click
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, help="Another seed shows other samples.")
 def preview(cache: str, output: str, samples: int, views: int, seed: int) -> None:
     """Draw labelled samples of CACHE, each stored image beside what training would see."""
-    from cachecomp.tools.opening import open_splits
     from cachecomp.tools.preview import write_preview
+    from cachecomp.tools.splits import open_splits
 
     for note in write_preview(open_splits(cache), output, samples=samples, views=views, seed=seed):
         click.echo(note, err=True)

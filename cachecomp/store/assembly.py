@@ -17,37 +17,39 @@ from cachecomp.store.zarr import chunk_path
 
 
 class Assembly:
-    def __init__(self, folder: Path, format: Format, sound: dict[tuple[str, str], str]) -> None:
-        """`sound` maps the path and checksum of each intact shard of the previous generation to its file."""
-        self.folder, self._format, self._sound = folder, format, sound
+    def __init__(self, folder: Path, format: Format, intact: dict[tuple[str, str], str]) -> None:
+        """`intact` maps the path and checksum of each intact shard of the previous generation to its file."""
+        self.folder, self._format, self._intact = folder, format, intact
         self._names = {"zarr", "manifest"}
         folder.mkdir()
 
-    def add(self, name: str, leaf: Leaf, parts: Sequence[ShardFile], own_length: bool = False) -> FieldRecord:
+    def add(self, name: str, leaf: Leaf, shard_files: Sequence[ShardFile], own_length: bool = False) -> FieldRecord:
         """Link one field's shards. With `own_length`, it is an extra field that need not have a row for each sample."""
         folder = self._folder_name(name)
         shape = tuple(
-            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(p.shape for p in parts), strict=True)
+            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(p.shape for p in shard_files), strict=True)
         )
         index = None
         if not all(shape):
-            index = self.add(f"{folder}_index", Leaf("array", "int64"), self._index(folder, parts), own_length)
+            index = self.add(f"{folder}_index", Leaf("array", "int64"), self._index(folder, shard_files), own_length)
         if self._format == "npy":
-            paths = [f"{folder}/{number:05}.npy" for number in range(len(parts))]
+            paths = [f"{folder}/{number:05}.npy" for number in range(len(shard_files))]
         else:
-            paths = [chunk_path(folder, number, None if index else len(shape)) for number in range(len(parts))]
-        shards = [self._link(part, path) for part, path in zip(parts, paths, strict=True)]
-        rows = sum(part.rows for part in parts) if own_length else None
-        return FieldRecord(leaf=leaf, shape=shape, shard_rows=parts[0].rows, shards=shards, index=index, rows=rows)
+            paths = [chunk_path(folder, number, None if index else len(shape)) for number in range(len(shard_files))]
+        shards = [self._link(shard_file, path) for shard_file, path in zip(shard_files, paths, strict=True)]
+        rows = sum(shard_file.rows for shard_file in shard_files) if own_length else None
+        return FieldRecord(
+            leaf=leaf, shape=shape, shard_rows=shard_files[0].rows, shards=shards, index=index, rows=rows
+        )
 
-    def _index(self, folder: str, parts: Sequence[ShardFile]) -> list[ShardFile]:
+    def _index(self, folder: str, shard_files: Sequence[ShardFile]) -> list[ShardFile]:
         written = []
-        for number, part in enumerate(parts):
-            shapes = part.shapes
+        for number, shard_file in enumerate(shard_files):
+            shapes = shard_file.shapes
             items = shapes.prod(axis=1)
             writer = ShardWriter(self.folder.with_name(f"{self.folder.name}-{folder}-{number}"), self._format, "int64")
             writer.add(Block(np.column_stack([items.cumsum() - items, shapes])))
-            written.append(writer.finish(parts[0].rows))
+            written.append(writer.finish(shard_files[0].rows))
         return written
 
     def _folder_name(self, name: str) -> str:
@@ -58,12 +60,12 @@ class Assembly:
         self._names.add(folder)
         return folder
 
-    def _link(self, part: ShardFile, path: str) -> Shard:
+    def _link(self, shard_file: ShardFile, path: str) -> Shard:
         target = self.folder / path
         target.parent.mkdir(parents=True, exist_ok=True)
-        source = self._sound.get((path, part.checksum))
-        link(source if source and _same_frame(source, part) else part.path, target)
-        return Shard(path=path, size=part.size, checksum=part.checksum)
+        source = self._intact.get((path, shard_file.checksum))
+        link(source if source and _same_layout(source, shard_file) else shard_file.path, target)
+        return Shard(path=path, size=shard_file.size, checksum=shard_file.checksum)
 
 
 def link(source: str | Path, target: Path) -> None:
@@ -75,7 +77,7 @@ def link(source: str | Path, target: Path) -> None:
         shutil.copyfile(source, target)  # This file system has no hard links.
 
 
-def _same_frame(path: str, part: ShardFile) -> bool:
+def _same_layout(path: str, shard_file: ShardFile) -> bool:
     """Whether a file with the same rows also has the same header and padding."""
-    with open(path, "rb") as old, open(part.path, "rb") as new:
-        return old.read(part.offset) == new.read(part.offset) and old.seek(0, 2) == new.seek(0, 2)
+    with open(path, "rb") as old, open(shard_file.path, "rb") as new:
+        return old.read(shard_file.offset) == new.read(shard_file.offset) and old.seek(0, 2) == new.seek(0, 2)

@@ -18,7 +18,7 @@ def commit(manifests: Mapping[Target, Manifest], is_recipe: bool) -> list[str]:
     first = next(iter(manifests))
     with first.failing_clearly():
         others = _others(first.files, {target.files.name for target in manifests}) if is_recipe else {}
-        record = splits.sound_record(first.files)
+        record = splits.valid_record(first.files)
         if is_recipe:
             needs_record = len(manifests) > 1 or bool(others) or _has_record(first.files)
         elif record:
@@ -26,7 +26,7 @@ def commit(manifests: Mapping[Target, Manifest], is_recipe: bool) -> list[str]:
         else:
             needs_record = _has_record(first.files)  # A damaged one would keep readers from this cache.
         if not needs_record:
-            if twins.sound_root(first.files) != manifests[first]:
+            if twins.valid_root_copy(first.files) != manifests[first]:
                 first.require_writable()
                 first.publish(manifests[first])
             return []
@@ -39,9 +39,9 @@ def commit(manifests: Mapping[Target, Manifest], is_recipe: bool) -> list[str]:
 
 def _commit_by_record(manifests: Mapping[Target, Manifest], others: Mapping[str, Labels], is_recipe: bool) -> None:
     files = next(iter(manifests)).files
-    folder, old = splits.record_folder(files), splits.sound_record(files)
+    folder, old = splits.record_folder(files), splits.valid_record(files)
     known, committed = (old.labels, old.committed) if old else ({}, {})
-    roots = {target: twins.sound_root(target.files) for target in manifests}
+    roots = {target: twins.valid_root_copy(target.files) for target in manifests}
     now = {target.files.name: splits.labels_of(manifest) for target, manifest in manifests.items()}
     labels = {name: each for name, each in known.items() if name not in now}
     if is_recipe:
@@ -79,6 +79,6 @@ def _others(split: Files, names: Collection[str]) -> dict[str, Labels]:
     with contextlib.suppress(PermissionError):
         for name in parent.folders():
             with contextlib.suppress(CacheError, PermissionError):
-                if name not in names and (manifest := twins.sound_root(parent.relative(name))):
+                if name not in names and (manifest := twins.valid_root_copy(parent.relative(name))):
                     others[name] = splits.labels_of(manifest)
     return others

@@ -12,10 +12,10 @@ from cachecomp.errors import CacheError
 from cachecomp.machine import cores
 from cachecomp.store import zarr
 from cachecomp.store.files import WORK, LocalFiles, make_way, read_note
-from cachecomp.store.frames import Frame, frames_of
 from cachecomp.store.generation import Generation
 from cachecomp.store.manifest import Shard
 from cachecomp.store.mapped import open_shard
+from cachecomp.store.shard_layout import ShardLayout, shard_layouts
 from cachecomp.store.shards import HEADER
 
 _CHECKED = f"{WORK}/checked"
@@ -31,22 +31,22 @@ def checksum_holds(path: str, offset: int, size: int, checksum: str) -> bool:
     return digest.hexdigest() == checksum
 
 
-def is_intact(folder: Path, frame: Frame) -> bool:
+def is_intact(folder: Path, layout: ShardLayout) -> bool:
     """Whether every byte of a shard's file is right."""
-    shard, offset = frame.shard, HEADER[frame.format]
+    shard, offset = layout.shard, HEADER[layout.format]
     try:
         os.close(open_shard(folder, shard, offset))
     except CacheError:
         return False
-    return frame.holds(folder) and checksum_holds(str(folder / shard.path), offset, shard.size, shard.checksum)
+    return layout.matches(folder) and checksum_holds(str(folder / shard.path), offset, shard.size, shard.checksum)
 
 
 def damaged(generation: Generation, shards: Iterable[Shard]) -> list[Shard]:
     paths = {shard.path for shard in shards}
-    frames = [frame for frame in frames_of(generation.manifest) if frame.shard.path in paths] if paths else []
+    layouts = [layout for layout in shard_layouts(generation.manifest) if layout.shard.path in paths] if paths else []
     with ThreadPoolExecutor(cores()) as threads:
-        intact = list(threads.map(lambda frame: is_intact(generation.folder, frame), frames))
-    return [frame.shard for frame, holds in zip(frames, intact, strict=True) if not holds]
+        intact = list(threads.map(lambda layout: is_intact(generation.folder, layout), layouts))
+    return [layout.shard for layout, holds in zip(layouts, intact, strict=True) if not holds]
 
 
 def damaged_metadata(generation: Generation) -> dict[str, bytes]:
@@ -67,9 +67,9 @@ def _signature(folder: Path, shard: Shard) -> bytes:
 
 def touched(generation: Generation) -> list[Shard]:
     """The shards with a wrong frame, and those written to, replaced or copied since a build knew them to be intact."""
-    folder, frames = generation.folder, frames_of(generation.manifest)
-    checked = set(read_note(generation.root / _CHECKED, 1024 * len(frames) + (1 << 20)).split()) - {b"missing"}
-    return [each.shard for each in frames if _signature(folder, each.shard) not in checked or not each.holds(folder)]
+    folder, layouts = generation.folder, shard_layouts(generation.manifest)
+    checked = set(read_note(generation.root / _CHECKED, 1024 * len(layouts) + (1 << 20)).split()) - {b"missing"}
+    return [each.shard for each in layouts if _signature(folder, each.shard) not in checked or not each.matches(folder)]
 
 
 def note_intact(generation: Generation, but: Iterable[Shard] = ()) -> None:

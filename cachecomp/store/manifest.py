@@ -83,7 +83,7 @@ class Provenance(Record, frozen=True, kw_only=True):
     warned: Count = msgspec.field(default=0, name="rotated")
 
 
-class Manifest(sealed.Sealed, frozen=True, kw_only=True):
+class Manifest(sealed.Checksummed, frozen=True, kw_only=True):
     format_version: int
     generation: Name
     format: Format
@@ -117,19 +117,19 @@ class Manifest(sealed.Sealed, frozen=True, kw_only=True):
         return field.rows or self.rows
 
     def to_json(self) -> bytes:
-        return sealed.encode(self, seal=self.format_version > 1)
+        return sealed.encode(self, with_checksum=self.format_version > 1)
 
 
-class Claim(msgspec.Struct):
+class VersionInfo(msgspec.Struct):
     """What a manifest of any version says of itself."""
 
     format_version: int
     generation: str = ""
 
 
-def claimed(data: bytes, place: Path | str) -> Claim:
+def read_version(data: bytes, place: Path | str) -> VersionInfo:
     sealed.check_limits(data, place)
-    return sealed.decode(data, Claim, place)
+    return sealed.decode(data, VersionInfo, place)
 
 
 def is_name(text: str) -> bool:
@@ -138,10 +138,10 @@ def is_name(text: str) -> bool:
 
 def parse(data: bytes, place: Path | str) -> Manifest:
     """A manifest whose checksum holds, and whose every claim is in bounds."""
-    version = claimed(data, place).format_version
+    version = read_version(data, place).format_version
     if version > FORMAT_VERSION:
         raise NewerFormat.at(place, f"it has format version {version}, and this one reads up to {FORMAT_VERSION}")
-    if version != 1 and not sealed.is_sealed(data):
+    if version != 1 and not sealed.has_valid_checksum(data):
         raise Damaged.at(place, "fails its checksum")
     manifest = sealed.decode(data, Manifest, place)
     if version > 1 and (unknown := _unknown(manifest)):
@@ -185,9 +185,9 @@ def _check(name: str, field: FieldRecord, rows: int) -> None:
     _require(len(field.shape) <= _MOST_DIMENSIONS, f"{name!r} has too many dimensions")
     _require(len(field.shards) == -(-rows // field.shard_rows), f"the shards of {name!r} do not hold {rows} rows")
     if index := field.index:
-        form = (index.leaf.dtype, index.shape, index.shard_rows, index.rows, index.index)
+        actual = (index.leaf.dtype, index.shape, index.shard_rows, index.rows, index.index)
         expected = ("int64", (1 + len(field.shape),), field.shard_rows, field.rows, None)
-        _require(form == expected, f"{name!r} has a wrong index")
+        _require(actual == expected, f"{name!r} has a wrong index")
         return _check(name, index, rows)
     _require(all(field.shape), f"{name!r} has unequal rows but no index")
     row_size = field.row_size
@@ -197,6 +197,6 @@ def _check(name: str, field: FieldRecord, rows: int) -> None:
             raise ValueError(f"rows of shape {field.shape} take {size} bytes but {shard.path} has {shard.size}")
 
 
-def _require(holds: bool, otherwise: str) -> None:
-    if not holds:
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
         raise ValueError(otherwise)

@@ -16,7 +16,7 @@ from cachecomp.store.generation import Generation, hold, try_lock
 from cachecomp.store.manifest import MANIFEST, Manifest, parse
 from cachecomp.store.zarr import metadata_paths
 
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", ".gitkeep", splits.FOLDER}
+_IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", ".gitkeep", splits.FOLDER}
 _LATEST = f"{WORK}/latest"  # The name of the generation that was added last, whether it was committed or not.
 
 
@@ -29,7 +29,7 @@ def refuse_foreign(folder: Path, ours: Callable[[Path], bool] = lambda entry: Fa
     if folder.exists() and not folder.is_dir():
         raise CacheError(f"The output {folder} is a file. Choose a new or empty folder.")
     entries = sorted(folder.iterdir()) if folder.exists() else []
-    foreign = [entry.name for entry in entries if entry.name not in _LITTER and not ours(entry)]
+    foreign = [entry.name for entry in entries if entry.name not in _IGNORED_FILES and not ours(entry)]
     # Asked last, since another build may claim the folder at any moment.
     if foreign and not is_cache(folder):
         raise foreign_files(folder, foreign)
@@ -55,7 +55,7 @@ class Output:
         self._flushes: list[Future[None]] = []
 
     def published(self) -> Manifest | None:
-        return twins.sound_root(self.files)
+        return twins.valid_root_copy(self.files)
 
     def latest(self) -> str:
         return read_note(self.root / _LATEST, 255).decode(errors="replace")
@@ -110,10 +110,14 @@ class Output:
     def publish(self, manifest: Manifest) -> None:
         self.files.write(MANIFEST, manifest.to_json())
 
-    def mend_twin(self, manifest: Manifest) -> None:
+    def restore_generation_copy(self, manifest: Manifest) -> None:
         """Restore a generation's own manifest. It is written in place, since its readers hold their locks on it."""
-        path = self.root / twins.twin_path(manifest.generation)
-        if path.parent.is_dir() and path.parent.resolve() == path.parent and not twins.has_twin(self.files, manifest):
+        path = self.root / twins.generation_copy_path(manifest.generation)
+        if (
+            path.parent.is_dir()
+            and path.parent.resolve() == path.parent
+            and not twins.has_generation_copy(self.files, manifest)
+        ):
             make_way(path)
             path.write_bytes(manifest.to_json())
             flush(path)
@@ -139,7 +143,7 @@ class Output:
             if folder.is_symlink():
                 continue
             with contextlib.suppress(CacheError, OSError):
-                if manifest := twins.read_twin(self.files, name):
+                if manifest := twins.read_generation_copy(self.files, name):
                     _remove_if_unread(folder, manifest)
             if not (folder / MANIFEST).exists():
                 for empty, _, _ in os.walk(folder, topdown=False):

@@ -11,12 +11,12 @@ from cachecomp.errors import CacheError
 from cachecomp.store import integrity, twins
 from cachecomp.store.assembly import link
 from cachecomp.store.files import GENERATIONS, PARTIAL, WORK, Damaged, LocalFiles, read_note
-from cachecomp.store.frames import frames_of
 from cachecomp.store.generation import Generation, hold
 from cachecomp.store.location import Location, copy_of
 from cachecomp.store.manifest import MANIFEST, Manifest, Shard
 from cachecomp.store.output import Output
 from cachecomp.store.remote import Remote
+from cachecomp.store.shard_layout import shard_layouts
 from cachecomp.store.splits import current_manifest, splits_in
 from cachecomp.text import size_text
 
@@ -84,7 +84,7 @@ def _drop_copy(where: Location) -> bool:
 def _earlier(where: Location, name: str, current: Manifest) -> Generation:
     """A generation that has been replaced, but is still held by a reader."""
     for root in [where, copy_of(where)] if isinstance(where, Path) else [copy_of(where)]:
-        manifest = twins.read_twin(LocalFiles(root), name)
+        manifest = twins.read_generation_copy(LocalFiles(root), name)
         # A cache that was deleted and built anew has another origin.
         if manifest and not manifest.compression and current.origin in (None, manifest.origin or name):
             generation = hold(root, manifest)
@@ -134,7 +134,7 @@ def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[
     """Returns the shards that are damaged at the remote. Unless it must be `whole`, the copy is made without them."""
     plain, kept = uncompressed(manifest), set()
     # With the same name, it is the very generation, even if a build stopped before it published it here.
-    local = hold(copy.root, plain) if twins.has_twin(copy.files, plain) else None
+    local = hold(copy.root, plain) if twins.has_generation_copy(copy.files, plain) else None
     local = local or hold(copy.root, copy.published())
     if local:
         touched = integrity.touched(local)
@@ -152,9 +152,9 @@ def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[
         local.close()
         copy.forget()
         local, kept = None, set()
-    folder, frames = copy.staging / manifest.generation, frames_of(manifest)
-    wanted = [frame for frame in frames if frame.shard.path not in kept]
-    needed = sum(frame.shard.size for frame in wanted if not (folder / frame.shard.path).exists())
+    folder, layouts = copy.staging / manifest.generation, shard_layouts(manifest)
+    wanted = [layout for layout in layouts if layout.shard.path not in kept]
+    needed = sum(layout.shard.size for layout in wanted if not (folder / layout.shard.path).exists())
     if needed > copy.free_space():
         raise CacheError(
             f"A local copy of {remote.files.place(MANIFEST)} and its shards needs {size_text(needed)}, but {copy.root} "
@@ -168,7 +168,7 @@ def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[
     with contextlib.suppress(Exception):  # Not every store can be listed, and only builds need this.
         signatures = remote.signatures(manifest.generation)
     # The same rows may have had another frame, where their index differs.
-    wanted += [frame for frame in frames if frame.shard.path in kept and not frame.holds(folder)]
+    wanted += [layout for layout in layouts if layout.shard.path in kept and not layout.matches(folder)]
     missing = [each.shard for each in remote.failing(lambda f: remote.fetch(manifest, f, folder), wanted, "fetching")]
     if missing and whole:
         return missing
@@ -179,16 +179,16 @@ def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[
     if local:
         local.close()
     integrity.note_intact(generation, but=missing)
-    note_seen(copy, [signatures.get(shard.path, b"") for shard in set(manifest.shards) - set(missing)])
+    note_signatures(copy, [signatures.get(shard.path, b"") for shard in set(manifest.shards) - set(missing)])
     copy.tidy(keep=manifest.generation)
     return missing
 
 
-def note_seen(copy: Output, signatures: Iterable[bytes]) -> None:
+def note_signatures(copy: Output, signatures: Iterable[bytes]) -> None:
     copy.files.write(_SEEN, b"\n".join(signatures))
 
 
-def unseen(copy: Output, signatures: dict[str, bytes]) -> set[str]:
+def changed_files(copy: Output, signatures: dict[str, bytes]) -> set[str]:
     """The paths of the remote's files that may have changed since they were known to be intact."""
     seen = set(read_note(copy.root / _SEEN, 64 * len(signatures) + (1 << 20)).split())
     return {path for path, signature in signatures.items() if signature not in seen}

@@ -14,7 +14,7 @@ from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location
 from cachecomp.store.manifest import MANIFEST, Compression, Manifest, Shard
 from cachecomp.store.output import Output, foreign_files
-from cachecomp.store.pull import note_seen, pull, unchanged_shards, uncompressed, unseen
+from cachecomp.store.pull import changed_files, note_signatures, pull, unchanged_shards, uncompressed
 from cachecomp.store.remote import DAMAGED, Remote, zstd
 from cachecomp.store.target import Target
 from cachecomp.store.verify import damaged_at, damaged_metadata_at
@@ -56,19 +56,21 @@ class Destination(Target):
             if self.output.start is None:
                 self._damaged |= {shard.path for shard in pull(self._remote, old, self.output, whole=False)}
             signatures = self._remote.signatures(old.generation)
-            self._damaged.update(damaged_at(self._remote, old, unseen(self.output, signatures) - self._damaged)[0])
+            self._damaged.update(
+                damaged_at(self._remote, old, changed_files(self.output, signatures) - self._damaged)[0]
+            )
             intact = {shard.path for shard in old.shards} - self._damaged
             self._intact = [signature for path, signature in signatures.items() if path in intact]
 
     def _stored_manifest(self) -> Manifest | None:
         """Without a root manifest the cache counts as deleted; a damaged one is replaced by its twin."""
-        if committed := splits.committed(self.files, splits.sound_record(self.files)):
+        if committed := splits.committed(self.files, splits.valid_record(self.files)):
             with contextlib.suppress(PermissionError):
                 self.publish(committed)
             return committed
-        manifest = twins.sound_root(self.files)
+        manifest = twins.valid_root_copy(self.files)
         if manifest is None and self._remote.fs.exists(f"{self._remote.root}/{MANIFEST}"):
-            return twins.survivor(self.files, self.output.latest())
+            return twins.recover_manifest(self.files, self.output.latest())
         return manifest
 
     def _begin(self) -> None:
@@ -79,7 +81,7 @@ class Destination(Target):
         self.require_writable()
         claim = read_note(copy.root / _CLAIM, _CLAIM_BYTES)
         if claim and claim == remote.read_note(_CLAIM, _CLAIM_BYTES) and not (copy.root / MANIFEST).exists():
-            copy.start = twins.read_twin(copy.files, copy.latest())
+            copy.start = twins.read_generation_copy(copy.files, copy.latest())
             return
         copy.forget()
         claim = uuid.uuid4().hex.encode()
@@ -113,18 +115,18 @@ class Destination(Target):
         manifest = msgspec.structs.replace(generation.manifest, compression=self._compression)
         with self.failing_clearly():
             # First, so that what an interrupted upload leaves can be told from other people's files.
-            if not twins.has_twin(self.files, manifest):
-                self.files.write(twins.twin_path(manifest.generation), manifest.to_json())
+            if not twins.has_generation_copy(self.files, manifest):
+                self.files.write(twins.generation_copy_path(manifest.generation), manifest.to_json())
             there = self._remote.signatures(manifest.generation)
             sent = self._store_shards(generation, manifest, set(there))
-            changed = unseen(self.output, there)
+            changed = changed_files(self.output, there)
             expected = zarr.metadata_from(manifest, generation.folder)
             doubtful = {path: data for path, data in expected.items() if path in changed or path in self._damaged}
             wrong = [*(expected.keys() - there.keys()), *damaged_metadata_at(self._remote, manifest, doubtful)]
             folder = self._remote.folder(manifest.generation)
             self._remote.each(lambda path: folder.write(path, expected[path]), wrong, "storing")
             if (sent or wrong or changed) and self.output.writable:
-                note_seen(self.output, [*self._intact, *self._remote.signatures(manifest.generation).values()])
+                note_signatures(self.output, [*self._intact, *self._remote.signatures(manifest.generation).values()])
         return manifest
 
     def _store_shards(self, generation: Generation, manifest: Manifest, there: set[str]) -> list[Shard]:
@@ -162,6 +164,6 @@ class Destination(Target):
 
     def _remove(self, name: str) -> None:
         with contextlib.suppress(CacheError, OSError):
-            if manifest := twins.read_twin(self.files, name):
+            if manifest := twins.read_generation_copy(self.files, name):
                 paths = [*(shard.path for shard in manifest.shards), *zarr.metadata_paths(manifest), MANIFEST]
                 self._remote.fs.rm([self._remote.path(name, path) for path in paths])

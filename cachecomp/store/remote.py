@@ -14,10 +14,10 @@ import xxhash
 from cachecomp.errors import CacheError
 from cachecomp.machine import cores
 from cachecomp.store.files import GENERATIONS, PARTIAL, WORK, Damaged, Files, LocalFiles, check_file
-from cachecomp.store.frames import Frame
 from cachecomp.store.integrity import is_intact
 from cachecomp.store.location import Location
 from cachecomp.store.manifest import Manifest
+from cachecomp.store.shard_layout import ShardLayout
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -162,22 +162,27 @@ class Remote:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def failing(self, test: Callable[[Frame], bool], frames: Sequence[Frame], label: str) -> list[Frame]:
+    def failing(
+        self, test: Callable[[ShardLayout], bool], layouts: Sequence[ShardLayout], label: str
+    ) -> list[ShardLayout]:
         """The shards that fail a test. Unequal rows come last, since their frames are checked against their index."""
         failed = []
-        for group in ([each for each in frames if not each.index_shard], [each for each in frames if each.index_shard]):
+        for group in (
+            [each for each in layouts if not each.index_shard],
+            [each for each in layouts if each.index_shard],
+        ):
             failed += [each for each, passed in zip(group, self.each(test, group, label), strict=True) if not passed]
         return failed
 
-    def fetch(self, manifest: Manifest, frame: Frame, folder: Path) -> bool:
+    def fetch(self, manifest: Manifest, layout: ShardLayout, folder: Path) -> bool:
         """Put a shard, uncompressed, in a folder, going on from an earlier attempt. False if it is damaged."""
-        target = folder / frame.shard.path
+        target = folder / layout.shard.path
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(target.name + PARTIAL)
         for _ in range(1 + partial.exists()):  # What an earlier attempt left may be at fault itself.
-            if is_intact(folder, frame):
+            if is_intact(folder, layout):
                 return True
-            if not self._download(self.path(manifest.generation, frame.shard.path), partial):
+            if not self._download(self.path(manifest.generation, layout.shard.path), partial):
                 return False
             if manifest.compression:
                 try:
@@ -186,7 +191,7 @@ class Remote:
                     partial.unlink()
                     continue
             partial.replace(target)
-        return is_intact(folder, frame)
+        return is_intact(folder, layout)
 
     def _download(self, path: str, partial: Path) -> bool:
         try:

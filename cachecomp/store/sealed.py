@@ -18,7 +18,7 @@ MOST_COMMAS = 12_000_000
 MOST_DEPTH = 100
 _MOST_MARKS = 64_000_000
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
-_SEAL = re.compile(rb'\{\n "checksum": "([0-9a-f]{32})",\n')
+_CHECKSUM_LINE = re.compile(rb'\{\n "checksum": "([0-9a-f]{32})",\n')
 _UNKNOWN = ("Object contains unknown field", "Invalid enum value")
 
 
@@ -30,23 +30,26 @@ class NewerFormat(CacheError):
         return NewerFormat(f"{place} was written by a newer release: {what}. Upgrade cachecomp.")
 
 
-class Sealed(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
+class Checksummed(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
     checksum: str | None = None
 
 
-def encode(value: Sealed, seal: bool = True) -> bytes:
+def encode(value: Checksummed, with_checksum: bool = True) -> bytes:
     """The checksum is on the second line, and is of all bytes after that line."""
     data = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(value, checksum=None)), indent=1) + b"\n"
-    if not seal:
+    if not with_checksum:
         return data
     body = data.removeprefix(b"{\n")
     return b'{\n "checksum": "%s",\n%s' % (xxhash.xxh3_128_hexdigest(body).encode(), body)
 
 
-def is_sealed(data: bytes) -> bool:
+def has_valid_checksum(data: bytes) -> bool:
     """Whether it has a checksum that holds."""
-    seal = _SEAL.match(data)
-    return seal is not None and xxhash.xxh3_128_hexdigest(memoryview(data)[seal.end() :]).encode() == seal[1]
+    with_checksum = _CHECKSUM_LINE.match(data)
+    return (
+        with_checksum is not None
+        and xxhash.xxh3_128_hexdigest(memoryview(data)[with_checksum.end() :]).encode() == with_checksum[1]
+    )
 
 
 def excess(data: bytes) -> str | None:
@@ -80,6 +83,6 @@ def decode(data: bytes, kind: type[Value], place: object) -> Value:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.MsgspecError, ValueError, MemoryError) as error:
         cause = str(error)[:300] or "it does not fit in memory"
-        if cause.startswith(_UNKNOWN) and is_sealed(data):
+        if cause.startswith(_UNKNOWN) and has_valid_checksum(data):
             raise NewerFormat.at(place, cause) from None
         raise Damaged.at(place, f"is not valid ({cause})") from None

@@ -113,7 +113,7 @@ class FieldWriter:
 
     def __init__(self, stem: Path, format: Format, dtype: str) -> None:
         self._stem, self._format, self._dtype = stem, format, dtype
-        self._parts: list[ShardFile] = []
+        self._finished: list[ShardFile] = []
         self._shard: ShardWriter | None = None
         self._shard_rows = 0
 
@@ -122,7 +122,7 @@ class FieldWriter:
             self._shard_rows = power_of_two(SHARD_BYTES / max(block.data.nbytes / len(block), 16))
         while len(block):
             if self._shard is None:
-                path = self._stem.with_name(f"{self._stem.name}-{len(self._parts)}")
+                path = self._stem.with_name(f"{self._stem.name}-{len(self._finished)}")
                 self._shard = ShardWriter(path, self._format, self._dtype)
             head, block = block.split(self._shard_rows - self._shard.rows)
             self._shard.add(head)
@@ -131,9 +131,9 @@ class FieldWriter:
 
     def finish(self) -> list[ShardFile]:
         if self._shard:
-            self._parts.append(self._shard.finish(self._shard_rows if self._parts else self._shard.rows))
+            self._finished.append(self._shard.finish(self._shard_rows if self._finished else self._shard.rows))
             self._shard = None
-        return self._parts
+        return self._finished
 
     def abandon(self) -> None:
         if self._shard:

@@ -15,7 +15,7 @@ from cachecomp.errors import CacheError
 from cachecomp.store import sealed
 from cachecomp.store.files import GENERATIONS, Damaged, Files, LocalFiles
 from cachecomp.store.manifest import MANIFEST, Manifest
-from cachecomp.store.twins import read_current, read_twin
+from cachecomp.store.twins import read_current, read_generation_copy
 
 FOLDER = ".cachecomp-splits"
 RECORD = "splits.json"
@@ -23,7 +23,7 @@ _MOST_BYTES = 64 << 20
 Labels = dict[str, str]  # A digest of the class numbers, and of what each of a table's fields was fitted to.
 
 
-class SplitsRecord(sealed.Sealed, frozen=True, kw_only=True):
+class SplitsRecord(sealed.Checksummed, frozen=True, kw_only=True):
     labels: dict[str, Labels]  # By split.
     committed: dict[str, str] = {}  # Generations that are current, though their splits' root manifests may lag.
 
@@ -41,13 +41,13 @@ def read_record(split: Files) -> SplitsRecord | None:
         return None
     if data is None:
         return None
-    if not sealed.is_sealed(data):
+    if not sealed.has_valid_checksum(data):
         raise Damaged.at(folder.place(RECORD), "fails its checksum")
     sealed.check_limits(data, folder.place(RECORD))
     return msgspec.structs.replace(sealed.decode(data, SplitsRecord, folder.place(RECORD)), checksum=None)
 
 
-def sound_record(split: Files) -> SplitsRecord | None:
+def valid_record(split: Files) -> SplitsRecord | None:
     """As `read_record`, for a build, which replaces a damaged one."""
     with contextlib.suppress(Damaged):
         return read_record(split)
@@ -57,7 +57,7 @@ def sound_record(split: Files) -> SplitsRecord | None:
 def committed(split: Files, record: SplitsRecord | None) -> Manifest | None:
     """The generation that the record has made current, if a build stopped before the split itself said so."""
     name = record.committed.get(split.name) if record else None
-    return read_twin(split, name) if name else None
+    return read_generation_copy(split, name) if name else None
 
 
 def current_manifest(split: Files) -> Manifest | None:
@@ -111,5 +111,5 @@ def _was_committed(split: Path) -> bool:
     """For a folder without a root manifest, which may be lost or not yet written."""
     if not (split / GENERATIONS).is_dir():
         return False
-    record = sound_record(LocalFiles(split))
+    record = valid_record(LocalFiles(split))
     return record is None or split.name in record.labels

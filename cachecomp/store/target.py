@@ -31,14 +31,14 @@ class Target:
     def prepare(self) -> None:
         """Finish a commit that was cut short, and choose the generation that the build starts from."""
         output = self.output
-        committed = splits.committed(self.files, splits.sound_record(self.files))
+        committed = splits.committed(self.files, splits.valid_record(self.files))
         if committed and output.writable:
             output.publish(committed)
         published = committed or output.published()
         if published is None:
-            output.start = twins.survivor(output.files, output.latest())
+            output.start = twins.recover_manifest(output.files, output.latest())
         elif output.writable:
-            output.mend_twin(published)
+            output.restore_generation_copy(published)
             output.start = self._uncommitted(published) or published
         else:
             output.start = published
@@ -46,7 +46,7 @@ class Target:
     def _uncommitted(self, published: Manifest) -> Manifest | None:
         """The generation that a stopped build had finished, to replace the published one."""
         name = self.output.latest()
-        latest = twins.read_twin(self.output.files, name) if name != published.generation else None
+        latest = twins.read_generation_copy(self.output.files, name) if name != published.generation else None
         return latest if latest and latest.replaces == published.generation else None
 
     def published(self) -> Manifest | None:

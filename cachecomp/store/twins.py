@@ -4,33 +4,33 @@ import contextlib
 
 from cachecomp.errors import CacheError
 from cachecomp.store.files import GENERATIONS, Damaged, Files
-from cachecomp.store.manifest import MANIFEST, Manifest, claimed, is_name, parse
-from cachecomp.store.sealed import MOST_BYTES, NewerFormat, is_sealed
+from cachecomp.store.manifest import MANIFEST, Manifest, is_name, parse, read_version
+from cachecomp.store.sealed import MOST_BYTES, NewerFormat, has_valid_checksum
 
 
-def twin_path(generation: str) -> str:
+def generation_copy_path(generation: str) -> str:
     return f"{GENERATIONS}/{generation}/{MANIFEST}"
 
 
-def read_twin(files: Files, generation: str) -> Manifest | None:
+def read_generation_copy(files: Files, generation: str) -> Manifest | None:
     """A generation's own manifest, or None if it is missing or damaged."""
-    path = twin_path(generation)
+    path = generation_copy_path(generation)
     try:
         data = files.read(path, MOST_BYTES) if is_name(generation) else None
         manifest = parse(data, files.place(path)) if data else None
     except Damaged:
         return None
     except NewerFormat:
-        if data and is_sealed(data):
+        if data and has_valid_checksum(data):
             raise
         return None
     return manifest if manifest and manifest.generation == generation else None
 
 
-def has_twin(files: Files, manifest: Manifest) -> bool:
+def has_generation_copy(files: Files, manifest: Manifest) -> bool:
     """Whether the generation's own manifest is this one."""
     try:
-        return files.read(twin_path(manifest.generation), MOST_BYTES) == manifest.to_json()
+        return files.read(generation_copy_path(manifest.generation), MOST_BYTES) == manifest.to_json()
     except Damaged:
         return False
 
@@ -43,8 +43,12 @@ def _read_root(files: Files) -> Manifest | None:
         return parse(data, files.place(MANIFEST))
     except NewerFormat:
         # One flipped bit makes a higher version, but leaves the length and the twin as they were.
-        twin = None if is_sealed(data) else read_twin(files, claimed(data, files.place(MANIFEST)).generation)
-        if twin and len(twin.to_json()) == len(data):
+        copy = (
+            None
+            if has_valid_checksum(data)
+            else read_generation_copy(files, read_version(data, files.place(MANIFEST)).generation)
+        )
+        if copy and len(copy.to_json()) == len(data):
             raise Damaged.at(files.place(MANIFEST), "has a wrong format version") from None
         raise
 
@@ -52,46 +56,48 @@ def _read_root(files: Files) -> Manifest | None:
 def read_current(files: Files) -> Manifest | None:
     """The root's manifest as a reader may trust it, or None if it is missing."""
     manifest = _read_root(files)
-    if manifest and manifest.format_version == 1 and not has_twin(files, manifest):  # It has no checksum.
+    if manifest and manifest.format_version == 1 and not has_generation_copy(files, manifest):  # It has no checksum.
         latest = _read_root(files)
         if latest != manifest:  # A build has replaced it just now.
             return read_current(files)
-        raise twins_differ(files, manifest)
+        raise copies_differ(files, manifest)
     return manifest
 
 
-def twins_differ(files: Files, manifest: Manifest) -> Damaged:
-    twin = files.place(twin_path(manifest.generation))
-    return Damaged.at(twin, f"is missing, or differs from {files.place(MANIFEST)}")
+def copies_differ(files: Files, manifest: Manifest) -> Damaged:
+    copy = files.place(generation_copy_path(manifest.generation))
+    return Damaged.at(copy, f"is missing, or differs from {files.place(MANIFEST)}")
 
 
-def sound_root(files: Files) -> Manifest | None:
+def valid_root_copy(files: Files) -> Manifest | None:
     """The root's manifest as a build may trust it. A damaged twin does not count against it, but another one does."""
     try:
         manifest = _read_root(files)
     except Damaged:
         return None
-    if manifest is None or has_twin(files, manifest):
+    if manifest is None or has_generation_copy(files, manifest):
         return manifest
     if manifest.format_version == 1 and manifest.generation not in files.folders(GENERATIONS):
         return None
-    return manifest if read_twin(files, manifest.generation) in (None, manifest) else None
+    return manifest if read_generation_copy(files, manifest.generation) in (None, manifest) else None
 
 
-def survivor(files: Files, latest: str = "") -> Manifest | None:
+def recover_manifest(files: Files, latest: str = "") -> Manifest | None:
     """The twin of a root manifest that is not sound: that of the `latest` generation, or of the last in a chain."""
-    twins = {name: twin for name in files.folders(GENERATIONS) if (twin := read_twin(files, name))}
-    last = [latest] if latest in twins else list(twins.keys() - {twin.replaces for twin in twins.values()})
+    copies = {name: copy for name in files.folders(GENERATIONS) if (copy := read_generation_copy(files, name))}
+    last = [latest] if latest in copies else list(copies.keys() - {copy.replaces for copy in copies.values()})
     with contextlib.suppress(Damaged):
         root = _read_root(files)
         if root and root.generation in last:  # Two valid manifests differ, and nothing tells which is right.
             return None
-    return twins[last[0]] if len(last) == 1 else None
+    return copies[last[0]] if len(last) == 1 else None
 
 
 def holds_manifest(files: Files) -> bool:
     """Whether either copy shows that cachecomp wrote this folder."""
     try:
-        return bool(sound_root(files)) or any(read_twin(files, name) for name in files.folders(GENERATIONS))
+        return bool(valid_root_copy(files)) or any(
+            read_generation_copy(files, name) for name in files.folders(GENERATIONS)
+        )
     except CacheError as error:
         return isinstance(error, NewerFormat)

@@ -186,8 +186,8 @@ FRAMES = {
 
 @pytest.mark.parametrize("verified", [False, True], ids=["unannounced", "verified"])
 @pytest.mark.parametrize("frame", FRAMES)
-def test_a_build_mends_a_frame(tmp_path, frame, verified):
-    format, name, harm = FRAMES[frame]
+def test_a_build_mends_a_frame(tmp_path, layout, verified):
+    format, name, harm = FRAMES[layout]
     cachecomp.build(ROWS, tmp_path, format=format)
     data = (folder_of(tmp_path) / name).read_bytes()
     assert harm(data) != data

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pyarrow import compute, csv
 
 from cachecomp.sources.table.cells import EXACT_BELOW
-from cachecomp.sources.table.pieces import CsvBlock
+from cachecomp.sources.table.csv_blocks import CsvBlock
 from cachecomp.sources.table.spelling import MISSING
 from cachecomp.sources.table.strings import Strings
 
@@ -28,32 +28,32 @@ class ArrowCsvParser:
         self._names = list(map(str, range(width)))
         self._decimal, self._texts, self._numbers = decimal, texts, numbers
         self._plain = frozenset(numbers) - set(texts)  # All numbers or gaps, so far.
-        self._gaps = frozenset({""})  # As spelt so far. Each slows Arrow down.
+        self._null_values = frozenset({""})  # As spelt so far. Each slows Arrow down.
         # What Arrow takes for a finite number, so that a cell means the same whichever way it is read.
         self._numeral = rf"^[ \t]*[+-]?([0-9]+[{decimal}]?[0-9]*|[{decimal}][0-9]+)([eE][+-]?[0-9]+)?[ \t]*$"
 
-    def read(self, piece: CsvBlock) -> Columns:
-        """The `texts`, `numbers` and `leftovers` of Cells."""
+    def read(self, csv_block: CsvBlock) -> Columns:
+        """The `texts`, `numbers` and `unparsed` of Cells."""
         if plain := self._plain:
             with suppress(ParseError):  # Faster, but one word stops it.
-                return self._columns(piece, plain)
-        texts, numbers, leftovers = self._columns(piece, ())
-        for column in plain.intersection(leftovers):
-            odd, _ = leftovers[column][np.isnan(numbers[column])].distinct()
+                return self._columns(csv_block, plain)
+        texts, numbers, unparsed = self._columns(csv_block, ())
+        for column in plain.intersection(unparsed):
+            odd, _ = unparsed[column][np.isnan(numbers[column])].distinct()
             if MISSING.issuperset(map(str.lower, odd)):
-                self._gaps |= set(odd)
+                self._null_values |= set(odd)
             else:
                 self._plain -= {column}
-        return texts, numbers, leftovers
+        return texts, numbers, unparsed
 
-    def _columns(self, piece: CsvBlock, plain: Collection[int]) -> Columns:
-        worded = [*self._texts, *{*self._numbers}.difference(self._texts, plain)]
-        batch = self._parse(piece, dict.fromkeys(plain, pa.float64()) | dict.fromkeys(worded, pa.string()))
-        strings = {column: Strings(batch.column(index)) for index, column in enumerate(worded, len(plain))}
+    def _columns(self, csv_block: CsvBlock, plain: Collection[int]) -> Columns:
+        as_text = [*self._texts, *{*self._numbers}.difference(self._texts, plain)]
+        batch = self._parse(csv_block, dict.fromkeys(plain, pa.float64()) | dict.fromkeys(as_text, pa.string()))
+        strings = {column: Strings(batch.column(index)) for index, column in enumerate(as_text, len(plain))}
         mixed = [column for column in self._numbers if column not in plain]
         cells = pa.concat_arrays([strings[column].array for column in mixed] or [Strings.empty(0).array])
         numbers = dict(zip(mixed, self._cast(cells).reshape(len(mixed), len(batch)), strict=True))
-        leftovers = {column: strings[column] for column, values in numbers.items() if np.isnan(values).any()}
+        unparsed = {column: strings[column] for column, values in numbers.items() if np.isnan(values).any()}
         if plain:
             values = np.asarray(batch.select(range(len(plain))).to_tensor(null_to_nan=True, row_major=False)).T
             numbers |= zip(plain, values, strict=True)
@@ -62,31 +62,31 @@ class ArrowCsvParser:
                 if not exact[index]:
                     if np.count_nonzero(np.abs(values[index]) < EXACT_BELOW) + batch[index].null_count < len(batch):
                         raise ParseError("the text of a number is needed")
-                    leftovers[column] = Strings.empty(len(batch))
-        return {column: strings[column] for column in self._texts}, numbers, leftovers
+                    unparsed[column] = Strings.empty(len(batch))
+        return {column: strings[column] for column in self._texts}, numbers, unparsed
 
-    def _parse(self, piece: CsvBlock, types: dict[int, Any]) -> Any:
-        delimiter, quote = piece.dialect.delimiter, piece.dialect.quote
-        quoted = bool(quote and quote.encode() in piece.data)  # Looking out for quotes slows Arrow down.
+    def _parse(self, csv_block: CsvBlock, types: dict[int, Any]) -> Any:
+        delimiter, quote = csv_block.dialect.delimiter, csv_block.dialect.quote
+        quoted = bool(quote and quote.encode() in csv_block.data)  # Looking out for quotes slows Arrow down.
         named = {str(column): kind for column, kind in (types or {0: pa.string()}).items()}
         try:
             table = csv.read_csv(
-                pa.py_buffer(piece.data),
+                pa.py_buffer(csv_block.data),
                 # One block, since Arrow loses half of a quoted CRLF that lies between two.
-                csv.ReadOptions(use_threads=False, block_size=len(piece.data), column_names=self._names),
+                csv.ReadOptions(use_threads=False, block_size=len(csv_block.data), column_names=self._names),
                 csv.ParseOptions(delimiter=delimiter, quote_char=quoted and quote, newlines_in_values=quoted),
                 csv.ConvertOptions(
                     check_utf8=False,
                     column_types=named,
                     include_columns=list(named),
-                    null_values=list(self._gaps),
+                    null_values=list(self._null_values),
                     decimal_point=self._decimal,
                 ),
             )
         except pa.ArrowInvalid as error:
             raise ParseError(str(error).partition("\n")[0]) from error
-        if len(table) != len(piece.lines):
-            raise ParseError(f"found {len(table)} rows of {len(piece.lines)}")
+        if len(table) != len(csv_block.lines):
+            raise ParseError(f"found {len(table)} rows of {len(csv_block.lines)}")
         return table.combine_chunks().to_batches()[0]
 
     def _cast(self, texts: Any) -> NDArray[np.float64]:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.chunks import TextFile
-from cachecomp.sources.table.pieces import CsvBlock
+from cachecomp.sources.table.csv_blocks import CsvBlock
 from cachecomp.sources.table.spelling import quoted
 
 if TYPE_CHECKING:
@@ -24,11 +24,11 @@ EXACT_BELOW = 1e14  # From about here, a float64 may hide a fraction or a last d
 class Cells:
     file: TextFile
     names: Sequence[str]
-    piece: CsvBlock
+    csv_block: CsvBlock
     rows: NDArray[np.int64]  # In the piece.
     texts: dict[int, "Strings"]
     numbers: dict[int, NDArray[np.float64]]  # NaN where a cell is not a plain number of modest size.
-    leftovers: dict[int, "Strings"]  # The text of those cells, for the columns that have any.
+    unparsed: dict[int, "Strings"]  # The text of those cells, for the columns that have any.
     decimal: str
     decimal_stated: bool
 
@@ -44,24 +44,24 @@ class Cells:
             rows=self.rows[rows],
             texts=take(self.texts),
             numbers=take(self.numbers),
-            leftovers=take(self.leftovers),
+            unparsed=take(self.unparsed),
         )
 
     @property
     def lines(self) -> NDArray[np.int64]:
-        return self.piece.lines[self.rows]
+        return self.csv_block.lines[self.rows]
 
     def map(self, column: int, meaning: Callable[[str], object], dtype: DTypeLike = object) -> NDArray[Any]:
         """The meaning of each text, worked out once for each spelling. A ValueError says what is wrong with one."""
         return self._map(self.texts[column], range(len(self)), column, meaning, dtype)
 
-    def map_leftovers(
+    def map_unparsed(
         self, column: int, meaning: Callable[[str], object], dtype: DTypeLike = object
     ) -> tuple[NDArray[np.intp], NDArray[Any]]:
         """The same for the cells that `numbers` lacks, with their rows."""
         lacking = np.isnan(self.numbers[column])
         rows = np.flatnonzero(lacking)
-        return rows, self._map(self.leftovers[column][lacking], rows, column, meaning, dtype)
+        return rows, self._map(self.unparsed[column][lacking], rows, column, meaning, dtype)
 
     def _map(
         self, texts: "Strings", rows: Any, column: int, meaning: Callable[[str], object], dtype: DTypeLike
@@ -76,7 +76,7 @@ class Cells:
         return np.fromiter(meanings, dtype, len(meanings)).take(places)
 
     def error(self, row: int, column: int, problem: str) -> CacheError:
-        reader = self.piece.dialect.reader(io.StringIO(self.piece.data.decode(), newline=""))
+        reader = self.csv_block.dialect.reader(io.StringIO(self.csv_block.data.decode(), newline=""))
         cells = next(islice(reader, int(self.rows[row]), None))
         before = "\0".join(cells[:column]).replace("\r\n", "\n")
         line = self.lines[row] + before.count("\n") + before.count("\r")

@@ -11,7 +11,7 @@ from cachecomp.errors import CacheError
 from cachecomp.sources.table.chunks import MAX_ROW_BYTES, TextFile
 from cachecomp.sources.table.header import Header, is_pattern
 from cachecomp.sources.table.quoting import quotes_tabbed_cells
-from cachecomp.sources.table.repeats import Repeats, declared_delimiter
+from cachecomp.sources.table.repeated_headers import RepeatedHeaders, declared_delimiter
 from cachecomp.sources.table.spec import CsvOptions
 from cachecomp.sources.table.spelling import NUMERAL, fold
 
@@ -56,7 +56,7 @@ class CsvLayout:
     header: Header
     header_line: int  # The last line above the rows, or 0 if they begin at once.
     width: int  # Cells in a row. Those that the header does not reach must be empty.
-    repeats: Repeats
+    repeated: RepeatedHeaders
 
 
 def without_sep_lines(head: list[str]) -> tuple[list[str], str | None]:
@@ -101,20 +101,20 @@ def find_layout(file: TextFile, head: list[str], options: CsvOptions, wanted: Se
 
     body = [cells for line, cells in views[delimiter] if line > header_line]
     titles = [cells for line, cells in views[delimiter] if line < header_line]
-    repeats = Repeats(header.names, delimiter, titles, body, options.repeated_headers)
-    width = _width(header.names, [cells for cells in body if not repeats.is_repeat(cells)])
+    repeated = RepeatedHeaders(header.names, delimiter, titles, body, options.repeated_headers)
+    width = _width(header.names, [cells for cells in body if not repeated.is_repeat(cells)])
     if width > MAX_COLUMNS:
         raise CacheError(
             f"{file.name} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Load it as an array, and build "
             "from a TensorDataset."
         )
-    if delimiter == "\t" and options.quote is None and not quotes_tabbed_cells(file, header_line, width, repeats):
+    if delimiter == "\t" and options.quote is None and not quotes_tabbed_cells(file, header_line, width, repeated):
         quote = None
     unspaced = list(islice(Dialect(delimiter, quote, options.escape).rows(head), _HEAD_ROWS))
     spaced = delimiter == " " or (delimiter != "\t" and _is_spaced(unspaced, header_line, width))
     if declared and not header_line:
         header_line = next(number for number, line in enumerate(head) if line.strip())
-    return CsvLayout(Dialect(delimiter, quote, options.escape, spaced), header, header_line, width, repeats)
+    return CsvLayout(Dialect(delimiter, quote, options.escape, spaced), header, header_line, width, repeated)
 
 
 def _find_header(file: TextFile, views: dict[str, list[Row]], wanted: Sequence[str]) -> tuple[str, int, Header]:

@@ -4,13 +4,13 @@ import re
 from collections import Counter
 
 from cachecomp.sources.table.chunks import TextFile
-from cachecomp.sources.table.repeats import Repeats
+from cachecomp.sources.table.repeated_headers import RepeatedHeaders
 from cachecomp.sources.table.spelling import BOM, quoted
 
 _WRAPPED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
-def quotes_tabbed_cells(file: TextFile, header_line: int, width: int, repeats: Repeats) -> bool:
+def quotes_tabbed_cells(file: TextFile, header_line: int, width: int, repeated: RepeatedHeaders) -> bool:
     """Looks at the whole file, since one line anywhere can decide it."""
     rows = 0
     stray = doubled = False
@@ -26,9 +26,9 @@ def quotes_tabbed_cells(file: TextFile, header_line: int, width: int, repeats: R
             if number < header_line or '"' not in line:
                 continue
             cells = line.removeprefix(BOM).rstrip("\r\n").split("\t")
-            if repeats.is_sep_line(cells):
+            if repeated.is_sep_line(cells):
                 continue
-            if number == header_line or (repeats.order(cells) is not None and repeats.verdict == "skip"):
+            if number == header_line or (repeated.order(cells) is not None and repeated.policy == "skip"):
                 if any(map(_WRAPPED.fullmatch, cells)):
                     return True
                 continue

@@ -19,9 +19,9 @@ from cachecomp.errors import CacheError
 from cachecomp.machine import cores
 from cachecomp.sources.table.cells import Cells
 from cachecomp.sources.table.chunks import Chunk, TextFile
+from cachecomp.sources.table.csv_blocks import CsvBlock, csv_blocks, explain
 from cachecomp.sources.table.dialect import CsvLayout, find_layout
 from cachecomp.sources.table.header import asked
-from cachecomp.sources.table.pieces import CsvBlock, explain, pieces
 from cachecomp.sources.table.row_filter import RowFilter
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Label, Multilabel, Number
 from cachecomp.sources.table.spelling import decimal_marks
@@ -84,7 +84,7 @@ class CsvReader:
     def _head_rows(self) -> list[list[str]]:
         layout = self.layout
         rows = layout.dialect.rows(self.head.after(layout.header_line).lines())
-        return [cells for _, cells in rows if len(cells) == layout.width and layout.repeats.holds_data(cells)]
+        return [cells for _, cells in rows if len(cells) == layout.width and layout.repeated.holds_data(cells)]
 
     def indices(self) -> Iterator[NDArray[np.int64]]:
         """The number of each selected row among the file's rows. Any finished pass has noted them."""
@@ -116,23 +116,25 @@ class CsvReader:
         from cachecomp.sources.table.arrow_parser import ArrowCsvParser, ParseError
 
         layout, decimal = self.layout, self._decimal
-        selection = RowFilter(self.options, layout, self._names_in)
-        as_text, as_number = sorted({*texts, *selection.texts}), sorted({*numbers, *selection.numbers})
+        row_filter = RowFilter(self.options, layout, self._names_in)
+        as_text, as_number = sorted({*texts, *row_filter.texts}), sorted({*numbers, *row_filter.numbers})
         threads = min(cores(), _MAX_THREADS)
-        engine = ArrowCsvParser(layout.width, decimal, as_text, as_number)
+        parser = ArrowCsvParser(layout.width, decimal, as_text, as_number)
 
-        def parse(piece: CsvBlock) -> Cells:
+        def parse(csv_block: CsvBlock) -> Cells:
             try:
-                columns = engine.read(piece)
+                columns = parser.read(csv_block)
             except ParseError as cause:
-                raise explain(self.file, layout, piece, cause) from None
+                raise explain(self.file, layout, csv_block, cause) from None
             stated = self.options.decimal is not None
-            return Cells(self.file, layout.header.names, piece, np.arange(len(piece.lines)), *columns, decimal, stated)
+            return Cells(
+                self.file, layout.header.names, csv_block, np.arange(len(csv_block.lines)), *columns, decimal, stated
+            )
 
         def submit(chunks: Iterator[Chunk]) -> Iterator[Future[Cells]]:
             try:
-                for piece in pieces(self.file, layout, self.options.blank_rows, chunks):
-                    yield pool.submit(parse, piece)
+                for csv_block in csv_blocks(self.file, layout, self.options.blank_rows, chunks):
+                    yield pool.submit(parse, csv_block)
             except CacheError:
                 for earlier in ahead:  # A fault further up comes first.
                     earlier.result()
@@ -149,14 +151,14 @@ class CsvReader:
                 cells = ahead.popleft().result()
                 first, is_taken = read, np.zeros(len(cells), bool)
                 read += len(cells)
-                if cells := selection.apply(cells):
+                if cells := row_filter.apply(cells):
                     is_taken[cells.rows] = True
                     taken.append((first, np.packbits(is_taken)))
                     yield cells
         self._check_unchanged()
         if not read:
             raise CacheError(f"{self.file.name} has no rows below its header.")
-        selection.check_met(self.file.name)
+        row_filter.check_met(self.file.name)
         if not taken:
             raise CacheError(f"The split selects no rows of the {read:,} in {self.file.name}. Widen `part` or `where`.")
         self._taken = taken

@@ -66,8 +66,8 @@ class RowFilter:
         for column in self.numbers:
             bits = (cells.numbers[column] + 0.0).view(np.uint64)  # The sum is a copy, and makes -0.0 into 0.0.
             present = np.ones(len(cells), bool)
-            if column in cells.leftovers:
-                rows, hashes = cells.map_leftovers(column, _bits)
+            if column in cells.unparsed:
+                rows, hashes = cells.map_unparsed(column, _bits)
                 present[rows] = found = hashes != None  # noqa: E711
                 bits[rows[found]] = hashes[found]
             salt = xxhash.xxh3_64_intdigest(fold(self._header.names[column]).encode())

@@ -53,14 +53,18 @@ class Spellings:
         for name in names:
             if name.lower() not in MISSING:
                 self._alike[_meaning(name)].append(name)
-        twins = [alike for alike in self._alike.values() if len(alike) > 1]
+        duplicates = [alike for alike in self._alike.values() if len(alike) > 1]
         self.mixed: list[str] = []  # Such as 3 and 3.0 among integers, which may be one class or two.
-        if twins and all(isinstance(each, int) for each in self._alike):
+        if duplicates and all(isinstance(each, int) for each in self._alike):
             forms = {_float_form(name) for alike in self._alike.values() for name in alike}
             if len(forms) == 2 and "" in forms:
-                self.mixed = next((sorted(alike) for alike in twins if len(set(map(plain, alike))) < len(alike)), [])
+                self.mixed = next(
+                    (sorted(alike) for alike in duplicates if len(set(map(plain, alike))) < len(alike)), []
+                )
         words = (each for each in self._alike if isinstance(each, str) and not NUMERAL.fullmatch(each))
-        self.are_codes = bool(twins) or any(map(_DIGIT.search, words))  # Every character counts, as in E11 and 250.0.
+        self.are_codes = bool(duplicates) or any(
+            map(_DIGIT.search, words)
+        )  # Every character counts, as in E11 and 250.0.
 
     def alike(self, name: str) -> list[str]:
         """Those that spell the same number."""

@@ -21,7 +21,7 @@ _MOST_LISTED_COLUMNS = 12
 _LONG_TEXT = 60
 
 
-class Fields:
+class DraftFields:
     def __init__(self, page: Page, table: Path, header: Header, columns: list[Column], label: str | None) -> None:
         self.specs: dict[str, dict[str, Any]] = {}
         self.remarks: dict[str, str] = {}
@@ -66,13 +66,13 @@ class Fields:
                     f"The column {flow(column.name)} is not read as numbers, since {flow(column.code)} looks like a "
                     "code. For quantities, use `type: number`."
                 )
-        twinned = [column for column in quantities if column.twins]
-        for column in twinned[:_MOST_LISTED_COLUMNS]:
+        spelt_twice = [column for column in quantities if column.two_spellings]
+        for column in spelt_twice[:_MOST_LISTED_COLUMNS]:
             self.warnings.append(
-                f"The column {flow(column.name)} is read as quantities, so {flow(list(column.twins or ()))} are the "
+                f"The column {flow(column.name)} is read as quantities, so {flow(list(column.two_spellings or ()))} are the "
                 "same. If they are codes, use `type: category` or `type: label`."
             )
-        if more := [column.name for column in twinned[_MOST_LISTED_COLUMNS:]]:
+        if more := [column.name for column in spelt_twice[_MOST_LISTED_COLUMNS:]]:
             self.warnings.append(f"These columns, too, spell a number in two ways: {flow(more)}")
 
     def _add(self, name: str, spec: dict[str, Any], remark: str = "") -> None:
@@ -108,7 +108,7 @@ class Fields:
             return self._leave_out(column, f"it seemed to be numeric, but {column.stray}")
         if names_images(column):
             return "file"
-        if many and self._label and _tells_the_same(column, self._label):
+        if many and self._label and _is_redundant(column, self._label):
             return self._leave_out(column, "it only repeats the label")
         if column.numeric:
             return "id" if many and column.counts_rows and not column.missing else "number"
@@ -139,18 +139,20 @@ class Fields:
 
     def _add_numbers(self, columns: list[Column]) -> None:
         if columns:
-            gaps = {"missing": "median"} if any(each.missing for each in columns) else {}
-            spec = {"type": "number", "columns": self._listed(columns), **gaps, "standardize": True}
+            missing_spellings = {"missing": "median"} if any(each.missing for each in columns) else {}
+            spec = {"type": "number", "columns": self._listed(columns), **missing_spellings, "standardize": True}
             self._add("numbers", spec, "One float32 vector, with the training split's statistics.")
 
     def _add_categories(self, columns: list[Column]) -> None:
         if columns:
             # "None" is more often an answer than the lack of one.
-            gaps = sorted({gap for each in columns for gap in each.gaps if gap.lower() not in ("", "none")})
+            missing_spellings = sorted(
+                {gap for each in columns for gap in each.missing_spellings if gap.lower() not in ("", "none")}
+            )
             spec = {
                 "type": "category",
                 "columns": [each.name for each in columns],
-                **({"missing": gaps} if gaps else {}),
+                **({"missing": missing_spellings} if missing_spellings else {}),
             }
             self._add("categories", spec, "A code for each column; 0 is missing or unseen.")
 
@@ -180,7 +182,7 @@ def _is_prose(column: Column) -> bool:
     return sum(len(text.split()) > 1 or (not text.isascii() and len(text) > 8) for text in filled) > len(filled) / 2
 
 
-def _tells_the_same(column: Column, label: Column) -> bool:
+def _is_redundant(column: Column, label: Column) -> bool:
     if column.varied or not column.counts or sorted(column.counts.values()) != sorted((label.counts or {}).values()):
         return False
     pairs = set(zip(map(name_of, column.sample), map(name_of, label.sample), strict=True))

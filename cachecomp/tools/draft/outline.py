@@ -10,7 +10,7 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 from cachecomp.errors import CacheError
 from cachecomp.sources.table.dialect import Dialect, is_used, without_sep_lines
 from cachecomp.sources.table.reader import CsvReader
-from cachecomp.sources.table.repeats import Repeats
+from cachecomp.sources.table.repeated_headers import RepeatedHeaders
 from cachecomp.sources.table.spec import CsvOptions
 from cachecomp.sources.table.spelling import INTEGER, MISSING, NUMERAL
 
@@ -40,8 +40,8 @@ def outline(path: Path, encoding: str) -> tuple[dict[str, Any], list[str]]:
     fitting = (n for n, row in enumerate(rows) if len(row) >= width - 1 and (any(row[1:]) or width == 1))
     top = next(fitting, 0)
     first, *body = rows[top:]
-    repeats = Repeats(first, delimiter, rows[:top], body)
-    body = [row for row in body if repeats.holds_data(row) and not repeats.may_be_title(row)]
+    repeated = RepeatedHeaders(first, delimiter, rows[:top], body)
+    body = [row for row in body if repeated.holds_data(row) and not repeated.may_be_title(row)]
     keys: dict[str, Any] = {} if encoding == "utf-8" else {"encoding": encoding}
     if _is_header([cell.strip() for cell in first], [row for row in body if len(row) == width]):
         return keys | ({} if delimiter == "," else {"delimiter": delimiter}), [cell.strip() for cell in first]

@@ -32,14 +32,14 @@ class Column:
     numeric: bool = False
     rows: int = 0
     missing: int = 0
-    gaps: set[str] = field(default_factory=set)  # How missing values are spelt.
+    missing_spellings: set[str] = field(default_factory=set)  # How missing values are spelt.
     counts: Counter[str] | None = field(default_factory=Counter)  # None for fractions, or too many values.
     low: float = math.inf
     high: float = -math.inf
     counts_rows: bool = True  # Each number is one more than the last.
     stray: str = ""  # The first cell among numbers that is none.
     code: str = ""  # A cell among numbers that is spelt as no quantity is.
-    twins: tuple[str, str] | None = None  # Two spellings of one number.
+    two_spellings: tuple[str, str] | None = None  # Two spellings of one number.
 
     @property
     def named_as_id(self) -> bool:
@@ -67,18 +67,18 @@ class Column:
         for text, count in Counter(cells.texts[self.place].tolist()).items():
             if (short := text.strip()[:200]).lower() in MISSING:
                 self.missing += count
-                self.gaps.add(short)
+                self.missing_spellings.add(short)
             elif self.counts is not None:
                 found[name_of(short)] += count
         return found
 
     def _numbers(self, cells: Cells) -> Counter[str]:
         values = cells.numbers[self.place].copy()
-        if self.place in cells.leftovers:
-            rows, read = cells.map_leftovers(self.place, lambda text: _number(text, cells.decimal))
+        if self.place in cells.unparsed:
+            rows, read = cells.map_unparsed(self.place, lambda text: _number(text, cells.decimal))
             values[rows] = read
         if not self.stray and len(strays := np.flatnonzero(np.isinf(values))):
-            self.stray = f"line {cells.lines[strays[0]]} holds {quoted(cells.leftovers[self.place][strays[0]])}"
+            self.stray = f"line {cells.lines[strays[0]]} holds {quoted(cells.unparsed[self.place][strays[0]])}"
         self.missing += int(np.isnan(values).sum())
         values = values[np.isfinite(values)]
         self.counts_rows &= bool((np.diff(values, prepend=[self.high] if self.rows else []) == 1).all())
@@ -113,7 +113,7 @@ def _look_for_codes(reader: CsvReader, columns: list[Column], decimal: str) -> N
         spellings: dict[float, str] = {}
         for name in sorted({text.strip() for text in seen[column.place]}):
             if not name.isalpha() and math.isfinite(number(name)) and spellings.setdefault(number(name), name) != name:
-                column.twins = spellings[number(name)], name
+                column.two_spellings = spellings[number(name)], name
                 break
         column.numeric = not column.code
 

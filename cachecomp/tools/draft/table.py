@@ -13,7 +13,7 @@ from cachecomp.sources.table import Table
 from cachecomp.sources.table.header import Header
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec
 from cachecomp.text import counted
-from cachecomp.tools.draft.fields import Fields
+from cachecomp.tools.draft.fields import DraftFields
 from cachecomp.tools.draft.folders import FEWEST_TO_PART, PARTS
 from cachecomp.tools.draft.outline import outline
 from cachecomp.tools.draft.page import Page, flow
@@ -21,13 +21,13 @@ from cachecomp.tools.draft.survey import Column, survey
 
 Specs = dict[str, dict[str, Any]]
 Parts = dict[str, tuple[float, float]]
-_DOUBTS = {"quote": "none", "blank_rows": "skip", "repeated_headers": "skip"}
+_AMBIGUITY_OPTIONS = {"quote": "none", "blank_rows": "skip", "repeated_headers": "skip"}
 
 
 def draft_table(page: Page, path: Path, label: str | None, encoding: str) -> None:
     keys, names = outline(path, encoding)
     header, columns = _survey(path, keys, names)
-    fields = Fields(page, path, header, columns, label)
+    fields = DraftFields(page, path, header, columns, label)
     keys = {"csv": page.path(path)} | keys
     parts = _choose_parts(page, fields.specs, keys, columns[0].rows)
 
@@ -63,7 +63,7 @@ def _survey(path: Path, keys: dict[str, Any], names: list[str]) -> tuple[Header,
     try:
         return survey(path, keys, names)
     except CacheError as error:
-        for key, value in _DOUBTS.items():
+        for key, value in _AMBIGUITY_OPTIONS.items():
             if f"`{key}: {value}`" in str(error):
                 with contextlib.suppress(CacheError):
                     return survey(path, keys | {key: value}, names)

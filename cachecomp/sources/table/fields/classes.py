@@ -36,13 +36,16 @@ def _listing(names: list[str]) -> Fitted:
     return {"classes": list(map(Spellings(names).shown, names)), SPELLINGS: names}
 
 
-class _Census:
+class _ClassCounter:
     """How often each name occurs in a column, and the line on which it first does."""
 
     def __init__(
-        self, field: TableField, names_in: Callable[[str], Iterable[str]], conclude: Callable[["_Census"], Fitted]
+        self,
+        field: TableField,
+        names_in: Callable[[str], Iterable[str]],
+        fit_result: Callable[["_ClassCounter"], Fitted],
     ):
-        self._field, self._names_in, self._conclude = field, names_in, conclude
+        self._field, self._names_in, self._fit_result = field, names_in, fit_result
         self.counts: Counter[str] = Counter()
         self._lines: dict[str, int] = {}
 
@@ -56,7 +59,7 @@ class _Census:
                 self.counts[name] += count
 
     def result(self) -> Fitted:
-        return self._conclude(self)
+        return self._fit_result(self)
 
     def error(self, name: str, problem: str) -> CacheError:
         value = quoted(name) if name else "the empty cell"
@@ -150,26 +153,26 @@ class LabelField(ClassField):
         return [name_of(text)]
 
     def fit(self) -> Fit:
-        return _Census(self, self.names_in, self._conclude)
+        return _ClassCounter(self, self.names_in, self._fit_result)
 
-    def _conclude(self, census: _Census) -> Fitted:
-        if "" in census.counts:
-            raise census.error("", _NO_LABEL)
-        words = [name for name in census.counts if integer(name) is None]
-        if not words and not census.spellings().are_codes:
-            values = sorted(int(plain(name)) for name in census.counts)
+    def _fit_result(self, counter: _ClassCounter) -> Fitted:
+        if "" in counter.counts:
+            raise counter.error("", _NO_LABEL)
+        words = [name for name in counter.counts if integer(name) is None]
+        if not words and not counter.spellings().are_codes:
+            values = sorted(int(plain(name)) for name in counter.counts)
             listed = values[0] >= 0 and values[-1] < max(_MAX_LISTED_LABEL, 2 * len(values))
             classes = list(map(str, range(values[-1] + 1))) if listed else None
-            return {"classes": classes, "values": values, SPELLINGS: list(census.counts)}
+            return {"classes": classes, "values": values, SPELLINGS: list(counter.counts)}
         # One stray word would turn the integers into names, and give them other values.
-        if 0 < len(words) < len(census.counts):
+        if 0 < len(words) < len(counter.counts):
             if all(word.lower() in MISSING for word in words):
-                raise census.error(words[0], _NO_LABEL)
-            if sum(census.counts[word] for word in words) <= max(1, census.counts.total() // 100):
-                raise census.error(
+                raise counter.error(words[0], _NO_LABEL)
+            if sum(counter.counts[word] for word in words) <= max(1, counter.counts.total() // 100):
+                raise counter.error(
                     words[0], "is not an integer, as the other labels are. Correct it, or list the field's `classes`."
                 )
-        return _listing(census.classes())
+        return _listing(counter.classes())
 
     def row_bytes(self, fitted: Fitted) -> int:
         return 8
@@ -216,15 +219,15 @@ class MultilabelField(ClassField):
         return [tag for tag in map(name_of, text.split(self._separator)) if tag]
 
     def fit(self) -> Fit:
-        return _Census(self, self.names_in, self._conclude)
+        return _ClassCounter(self, self.names_in, self._fit_result)
 
-    def _conclude(self, census: _Census) -> Fitted:
-        if not census.counts:
+    def _fit_result(self, counter: _ClassCounter) -> Fitted:
+        if not counter.counts:
             raise CacheError(f"Field {self.name!r}: column {self.names[0]!r} is empty in the split it is fitted on.")
-        for tag in census.counts:
+        for tag in counter.counts:
             if tag.startswith(("['", '["')) or (self._separator is None and tag[-1] in ",;|"):
-                raise census.error(tag, "looks like part of a list. Check the field's `separator`, or list `classes`.")
-        return _listing(census.classes())
+                raise counter.error(tag, "looks like part of a list. Check the field's `separator`, or list `classes`.")
+        return _listing(counter.classes())
 
     def row_bytes(self, fitted: Fitted) -> int:
         return 4 * self._width(fitted)

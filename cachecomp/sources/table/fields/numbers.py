@@ -59,8 +59,8 @@ class NumberField(TableField):
         """(columns, rows), with NaN for what is missing."""
         values = np.stack([cells.numbers[column] for column in self.columns])
         for index, column in enumerate(self.columns):
-            if column in cells.leftovers:
-                rows, found = cells.map_leftovers(column, partial(self._float, cells), float)
+            if column in cells.unparsed:
+                rows, found = cells.map_unparsed(column, partial(self._float, cells), float)
                 values[index, rows] = found
         return values
 
@@ -91,14 +91,14 @@ class NumberField(TableField):
 
     def _whole(self, cells: Cells) -> NDArray[Any]:
         values = np.stack([cells.numbers[column] for column in self.columns])
-        odd = [(index, column) for index, column in enumerate(self.columns) if column in cells.leftovers]
+        odd = [(index, column) for index, column in enumerate(self.columns) if column in cells.unparsed]
         if odd:
             values[np.isnan(values)] = 0
         with np.errstate(invalid="ignore"):
             whole = values.astype(self.dtype)
         self._refuse(cells, whole != values)
         for index, column in odd:
-            rows, found = cells.map_leftovers(column, partial(self._integer, cells), self.dtype)
+            rows, found = cells.map_unparsed(column, partial(self._integer, cells), self.dtype)
             whole[index, rows] = found
         return np.ascontiguousarray(whole.T)
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from cachecomp.sources.table.spelling import BOM, INTEGER, NUMERAL, fold
 
 Rows = Sequence[Sequence[str]]
-Verdict = Literal["skip", "keep", "ask"]
+Policy = Literal["skip", "keep", "ask"]
 
 _SEP_LINE = re.compile(r"""\ufeff?(["']?)sep=(\\t|[^\w"'\r\n\x80-\U0010ffff])\1(?:\2|[,;\s"])*""", re.IGNORECASE)
 _WRAPPING = f"{BOM}\"' \t\r\n"
@@ -30,7 +30,7 @@ def declared_delimiter(line: str) -> str | None:
     return found[2].replace("\\t", "\t") if found else None
 
 
-def _bare(cells: Sequence[str]) -> list[str]:
+def _normalised(cells: Sequence[str]) -> list[str]:
     """A row without what differs between two exports: byte-order mark, quotes, case, padding, closing delimiters."""
     bare = [fold(cell.strip(_WRAPPING)) for cell in cells]
     while bare and not bare[-1]:
@@ -38,7 +38,7 @@ def _bare(cells: Sequence[str]) -> list[str]:
     return bare
 
 
-def _form(text: str) -> str:
+def _cell_type(text: str) -> str:
     if NUMERAL.fullmatch(text):
         return "integer" if INTEGER.fullmatch(text) else "fraction"
     if not text:
@@ -46,38 +46,38 @@ def _form(text: str) -> str:
     return "word" if re.fullmatch(r"[\w-]+", text) else "phrase"
 
 
-class Repeats:
+class RepeatedHeaders:
     """Recognises the rows that repeat what stands at the top of a file.
 
     `body` is the first rows below the header. `option` is the split's `repeated_headers`.
     """
 
     def __init__(
-        self, names: Sequence[str], delimiter: str, titles: Rows, body: Rows, option: Verdict | None = None
+        self, names: Sequence[str], delimiter: str, titles: Rows, body: Rows, option: Policy | None = None
     ) -> None:
         self._spelled, self._delimiter = list(names), delimiter
-        self._names = _bare(names)
+        self._names = _normalised(names)
         self._known = set(self._names)
         self._initials = {"", *(name[:1] for name in self._names)}
         self._longest = 2 * max(map(len, names), default=0) + 8
         self._numbered = all(NUMERAL.fullmatch(name) for name in self._names if name)
-        self.titles = [_bare(title) for title in titles]
+        self.titles = [_normalised(title) for title in titles]
         self._body, self._option = body, option
 
     @cached_property
-    def verdict(self) -> Verdict:
+    def policy(self) -> Policy:
         """What to do with a row that spells the header. Data can do so by chance, as with `0,1` or a single word."""
         if self._option:
             return self._option
-        rows = [_bare(row) for row in self._body if not self.is_repeat(row)]
+        rows = [_normalised(row) for row in self._body if not self.is_repeat(row)]
         columns = [[row[place] if place < len(row) else "" for row in rows] for place in range(len(self._names))]
         pairs = list(zip(self._names, columns, strict=True))
         if self._numbered and len(pairs) == 1:  # As pandas saves a Series, under a 0.
-            return "keep" if "integer" in map(_form, columns[0]) else "ask"
+            return "keep" if "integer" in map(_cell_type, columns[0]) else "ask"
         expected = len(rows) * math.prod(column.count(name) / max(1, len(rows)) for name, column in pairs)
         if self._numbered and expected >= _LIKELY:
             return "keep"
-        if rows and any(_form(name) not in map(_form, column) for name, column in pairs):
+        if rows and any(_cell_type(name) not in map(_cell_type, column) for name, column in pairs):
             return "skip"
         if self._numbered:
             return "skip" if len(pairs) >= _TOO_MANY_FOR_CHANCE else "ask"
@@ -89,11 +89,11 @@ class Repeats:
         """Whether a row looks like one that holds no data, judged without its neighbours."""
         if self.is_sep_line(cells) or self.order(cells) is not None:
             return True
-        return bool(self.titles) and _bare(cells) in self.titles
+        return bool(self.titles) and _normalised(cells) in self.titles
 
     def holds_data(self, cells: Sequence[str]) -> bool:
         """For a quick look at the first rows."""
-        return not self.is_repeat(cells) or (self.verdict == "keep" and not self.is_sep_line(cells))
+        return not self.is_repeat(cells) or (self.policy == "keep" and not self.is_sep_line(cells))
 
     def is_sep_line(self, cells: Sequence[str]) -> bool:
         return "=" in cells[0][:6] and declared_delimiter(self._delimiter.join(cells)) is not None
@@ -104,7 +104,7 @@ class Repeats:
             return False
         if len(self._names) > 1 and not "".join(cells[1:]).strip():
             return True
-        return any(_bare(cells[:1]) == title[:1] for title in self.titles)
+        return any(_normalised(cells[:1]) == title[:1] for title in self.titles)
 
     def may_be_header(self, cells: Sequence[str]) -> bool:
         """A quick test, which most rows fail."""
@@ -113,13 +113,13 @@ class Repeats:
             return False
         if len(first) > self._longest or len(set(cells)) <= len(self._known) / 2:
             return False
-        return self._known.issuperset(_bare([first]))
+        return self._known.issuperset(_normalised([first]))
 
     def order(self, cells: Sequence[str]) -> list[int] | None:
         """For a row that spells the header, where each of the header's columns is in it."""
         if not self.may_be_header(cells):
             return None
-        bare = _bare(cells)
+        bare = _normalised(cells)
         exact, spelled = ([cell.strip(f"{BOM} ") for cell in row[: len(bare)]] for row in (cells, self._spelled))
         if len(self._known) < len(self._names) and len(set(exact)) == len(exact) and sorted(exact) == sorted(spelled):
             return list(map(exact.index, spelled))  # Case is all that tells some columns apart.
@@ -136,7 +136,7 @@ class Repeats:
         """Whether a row begins as the header does and has most of its names, but not all."""
         if self._numbered or len(self._names) < 3 or not self.may_be_header(cells):
             return False
-        bare = _bare(cells)
+        bare = _normalised(cells)
         shared = self._known.intersection(bare) - {""}
         return bare[:2] == self._names[:2] and len(shared) > len(self._names) / 2
 
@@ -165,7 +165,7 @@ class Repeats:
 
         # Words may come in any order. Numbers must keep theirs, or most rows of numbers would pass.
         choices, initials = ["sep=", BOM], {"sep=", BOM, *others, *numerals}
-        if (len(numerals) > 1 or self._numbered) and numerals and not (self._numbered and self.verdict == "keep"):
+        if (len(numerals) > 1 or self._numbered) and numerals and not (self._numbered and self.policy == "keep"):
             choices.append("".join(f"{re.escape(each)}{filler}+" for each in numerals[:_TOO_MANY_FOR_CHANCE]))
         if others and numerals:
             choices.append(f"(?:[0-9.+-]+{filler}+){{0,3}}{word}")

@@ -32,19 +32,21 @@ class CsvBlock:
     dialect: Dialect
 
 
-def pieces(file: TextFile, layout: CsvLayout, blank_rows: str | None, chunks: Iterator[Chunk]) -> Iterator[CsvBlock]:
+def csv_blocks(
+    file: TextFile, layout: CsvLayout, blank_rows: str | None, chunks: Iterator[Chunk]
+) -> Iterator[CsvBlock]:
     body = (rest for whole in chunks if (rest := whole.after(layout.header_line)).count)
-    tidier = _Tidier(file, layout, blank_rows)
+    strict_reader = _StrictReader(file, layout, blank_rows)
     for chunk in body:
         while chunk.count:
-            if tidier.is_needed or (piece := _regular_rows(chunk, layout)) is None:
-                yield from tidier.pieces(chunk, body)
+            if strict_reader.is_needed or (csv_block := _regular_rows(chunk, layout)) is None:
+                yield from strict_reader.csv_blocks(chunk, body)
                 break
-            yield piece
-            chunk = chunk.after(chunk.first_line + int(np.searchsorted(chunk.ends, len(piece.data))) - 1)
+            yield csv_block
+            chunk = chunk.after(chunk.first_line + int(np.searchsorted(chunk.ends, len(csv_block.data))) - 1)
             if chunk.count and (more := next(body, None)):  # A row runs on.
                 chunk += more
-    yield from tidier.rest()
+    yield from strict_reader.rest()
 
 
 def _regular_rows(chunk: Chunk, layout: CsvLayout) -> CsvBlock | None:
@@ -66,11 +68,11 @@ def _regular_rows(chunk: Chunk, layout: CsvLayout) -> CsvBlock | None:
     bounds = np.append(0, chunk.ends[lasts] + 1)
     if np.diff(bounds).max() > MAX_ROW_BYTES or _may_be_blank(data, bounds[:-1], bounds[1:], dialect):
         return None
-    if layout.repeats.may_occur(data, bounds[:-1]):
+    if layout.repeated.may_occur(data, bounds[:-1]):
         return None
-    if layout.repeats.titles:  # The header below a title may be in the next chunk.
+    if layout.repeated.titles:  # The header below a title may be in the next chunk.
         last_row = io.StringIO(data[bounds[-2] : bounds[-1]].decode(), newline="")
-        if layout.repeats.may_be_title(next(dialect.reader(last_row))):
+        if layout.repeated.may_be_title(next(dialect.reader(last_row))):
             return None
     return CsvBlock(data[: bounds[-1]], chunk.first_line + np.append(0, lasts[:-1] + 1), dialect)
 
@@ -85,19 +87,19 @@ def _may_be_blank(data: bytes, starts: NDArray[np.intp], stops: NDArray[np.intp]
     return not all(data[start:stop].lstrip(doubtful) for start, stop in zip(starts, stops, strict=True))
 
 
-def explain(file: TextFile, layout: CsvLayout, piece: CsvBlock, cause: object) -> CacheError:
+def explain(file: TextFile, layout: CsvLayout, csv_block: CsvBlock, cause: object) -> CacheError:
     """The error for a piece that Arrow refused, with the line at fault."""
-    if piece.dialect is layout.dialect:
-        chunk = Chunk(piece.data, int(piece.lines[0]), line_ends(piece.data))
+    if csv_block.dialect is layout.dialect:
+        chunk = Chunk(csv_block.data, int(csv_block.lines[0]), line_ends(csv_block.data))
         try:
-            tidier = _Tidier(file, layout, "skip")
-            list(chain(tidier.pieces(chunk, iter(())), tidier.rest()))
+            strict_reader = _StrictReader(file, layout, "skip")
+            list(chain(strict_reader.csv_blocks(chunk, iter(())), strict_reader.rest()))
         except CacheError as error:
             return error
-    return CacheError(f"Cannot read {file.name}, lines {piece.lines[0]} to {piece.lines[-1]}: {cause}")
+    return CacheError(f"Cannot read {file.name}, lines {csv_block.lines[0]} to {csv_block.lines[-1]}: {cause}")
 
 
-class _Tidier:
+class _StrictReader:
     def __init__(self, file: TextFile, layout: CsvLayout, blank_rows: str | None) -> None:
         self.file, self.layout, self.blank_rows = file, layout, blank_rows
         self.gap: int | None = None  # The first blank line of a file with one column.
@@ -109,7 +111,7 @@ class _Tidier:
         """Whether the next rows depend on the last, however regular they are."""
         return bool(self.gap or self._order or self._held)
 
-    def pieces(self, first: Chunk, more: Iterator[Chunk]) -> Iterator[CsvBlock]:
+    def csv_blocks(self, first: Chunk, more: Iterator[Chunk]) -> Iterator[CsvBlock]:
         """Reads on into `more` until a row ends where a chunk does."""
         start, last = first.first_line, first.first_line + first.count - 1
 
@@ -139,30 +141,30 @@ class _Tidier:
             except csv.Error as error:
                 raise self.file.error(start, _quote_problem(error)) from None
             if rows:
-                yield _piece(rows)
+                yield _to_block(rows)
 
     def rest(self) -> Iterator[CsvBlock]:
         """The rows that were held back when the file ended."""
         rows: list[Row] = []
         self._release(len(self._held), rows)
         if rows:
-            yield _piece(rows)
+            yield _to_block(rows)
 
     def _take(self, cells: list[str], line: int, rows: list[Row]) -> None:
         """Adds a row to `rows` if it holds data."""
-        repeats = self.layout.repeats
+        repeated = self.layout.repeated
         if not (cells and cells[0].strip()) and not "".join(cells).strip():
             if self._held:
                 self._held.append((line, cells))
             elif row := self._row(cells, line):
                 rows.append((line, row))
-        elif repeats.is_sep_line(cells):
+        elif repeated.is_sep_line(cells):
             return
         elif self._is_header(cells, line):
             self._held.clear()
-        elif repeats.may_be_title(cells):
+        elif repeated.may_be_title(cells):
             self._held.append((line, cells))
-            while sum(bool("".join(held).strip()) for _, held in self._held) > len(repeats.titles):
+            while sum(bool("".join(held).strip()) for _, held in self._held) > len(repeated.titles):
                 self._release(1, rows)
         else:
             if self._held:
@@ -178,12 +180,12 @@ class _Tidier:
 
     def _is_header(self, cells: list[str], line: int) -> bool:
         """Whether a row repeats the header. If it does, the rows below follow its order of columns."""
-        repeats = self.layout.repeats
-        if not repeats.may_be_header(cells) or repeats.verdict == "keep":
+        repeated = self.layout.repeated
+        if not repeated.may_be_header(cells) or repeated.policy == "keep":
             return False
-        order = repeats.order(cells)
+        order = repeated.order(cells)
         if order is None:
-            if repeats.is_other_header(cells):
+            if repeated.is_other_header(cells):
                 raise self.file.error(
                     line,
                     f"{quoted(self.layout.dialect.delimiter.join(cells))} looks like the header of a file with other "
@@ -191,7 +193,7 @@ class _Tidier:
                     "`repeated_headers: keep`.",
                 )
             return False
-        if repeats.verdict == "ask" and not cells[0].startswith(BOM):
+        if repeated.policy == "ask" and not cells[0].startswith(BOM):
             raise self.file.error(
                 line,
                 f"{quoted(self.layout.dialect.delimiter.join(cells))} may repeat the header, or be data. Give the "
@@ -230,12 +232,12 @@ class _Tidier:
         return cells
 
 
-def _piece(rows: list[Row]) -> CsvBlock:
-    data = b"".join(_written(cells) for _, cells in rows)
+def _to_block(rows: list[Row]) -> CsvBlock:
+    data = b"".join(_to_csv_line(cells) for _, cells in rows)
     return CsvBlock(data, np.array([line for line, _ in rows]), Dialect(",", '"'))
 
 
-def _written(cells: list[str]) -> bytes:
+def _to_csv_line(cells: list[str]) -> bytes:
     """With every cell in quotes. csv.writer does the same, but looks at each letter twice."""
     if '"' in "".join(cells):
         cells = [cell.replace('"', '""') for cell in cells]

@@ -15,7 +15,7 @@ from cachecomp.store.shards import HEADER, npy_header
 _BLOCK = 1 << 20
 
 
-class Frame(NamedTuple):
+class ShardLayout(NamedTuple):
     shard: Shard
     field: FieldRecord
     format: Format
@@ -30,7 +30,7 @@ class Frame(NamedTuple):
         padded = max(self.shard.size // self.rows * self.field.shard_rows, self.shard.size, self.field.itemsize)
         return max(self.shard.size, self.field.itemsize) if self.index_shard else padded, padded
 
-    def holds(self, folder: Path) -> bool:
+    def matches(self, folder: Path) -> bool:
         """Whether the shard's file in a generation's folder has the frame that we write. No rows are read."""
         try:
             descriptor = os.open(os.path.join(folder, self.shard.path), READ_FLAGS)
@@ -68,12 +68,12 @@ def _is_zeros(file: BinaryIO) -> bool:
     return True
 
 
-def frames_of(manifest: Manifest) -> list[Frame]:
+def shard_layouts(manifest: Manifest) -> list[ShardLayout]:
     """One for each of `manifest.shards`."""
-    frames = []
+    layouts = []
     for field in manifest.arrays:
         for number, shard in enumerate(field.shards):
             rows = min(field.shard_rows, manifest.rows_of(field) - number * field.shard_rows)
             index = field.index.shards[number] if field.index else None
-            frames.append(Frame(shard, field, manifest.format, rows, index))
-    return frames
+            layouts.append(ShardLayout(shard, field, manifest.format, rows, index))
+    return layouts
