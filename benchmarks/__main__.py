@@ -79,10 +79,11 @@ def main(workloads, images, texts, work, results, only, baseline, skip_slow_sett
             report.merge(results, name, records)
     if changes:
         click.echo(report.table(("Workload", "Times the baseline's rate", "In the first epoch"), changes) + "\n")
-    if not report.read(results):
+    if report.read(results):
+        click.echo(report.write(results))
+        click.echo(f"The table, the chart and the figures are in {results}.")
+    elif not faults:
         sys.exit(f"There are no results in {results}.")
-    click.echo(report.write(results))
-    click.echo(f"The table, the chart and the figures are in {results}.")
     if faults:
         sys.exit(f"Failed, or gave wrong batches: {', '.join(faults)}.")
 
