@@ -11,7 +11,7 @@ class CacheError(Exception):
 
 
 class BadSample(CacheError):
-    """One sample's content is unusable. Unlike an I/O error, `on_error: skip` may leave it out."""
+    """Raised when one sample's content is unusable. Unlike an I/O error, `on_error: skip` may leave it out."""
 
 
 def suggest(name: object, valid: Iterable[object]) -> str:
@@ -20,7 +20,9 @@ def suggest(name: object, valid: Iterable[object]) -> str:
     if near := difflib.get_close_matches(str(name).lower(), names, n=1):
         return f"Did you mean {names[near[0]]!r}?"
     shown = list(names.values())
-    return f"Choose from: {', '.join(shown[:20])}{', ...' if len(shown) > 20 else ''}."
+    if len(shown) > 20:
+        shown[20:] = ["..."]
+    return f"Choose from: {', '.join(shown)}."
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -36,12 +36,13 @@ def memory_room(root: Path = Path("/")) -> int:
             if controllers == "" or "memory" in controllers.split(","):
                 # A parent's limit binds too, and in a container only the top folder may be there.
                 top, own = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
-                rooms += [_group_room(top / each, old=bool(controllers)) for each in (own, *own.parents)]
+                rooms += [_group_room(top / path, v1=bool(controllers)) for path in (own, *own.parents)]
     return max(0, min(rooms))
 
 
-def _group_room(folder: Path, old: bool) -> int:
-    limit, usage, total = ("limit_in_bytes", "usage_in_bytes", "total_") if old else ("max", "current", "")
+def _group_room(folder: Path, v1: bool) -> int:
+    """The bytes left under one cgroup's memory limit, in version 1's file names or version 2's."""
+    limit, usage, total = ("limit_in_bytes", "usage_in_bytes", "total_") if v1 else ("max", "current", "")
     try:
         room = int((folder / f"memory.{limit}").read_text())
     except (OSError, ValueError):  # No such group here, or "max".
@@ -54,4 +55,5 @@ def _group_room(folder: Path, old: bool) -> int:
 
 
 def _numbers(path: Path) -> dict[str, int]:
+    """Read a file of lines such as "name 123"."""
     return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

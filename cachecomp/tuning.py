@@ -53,3 +53,12 @@ READ_AHEAD_WARM_GATHERS = 3  # Read-ahead stops after so many gathers in a row t
 SMALL_BUFFER_BYTES = 64 << 10  # Below this, malloc recycles by itself, and a copy costs about as much as a view.
 STAGE_CHUNK_BYTES = 1 << 20  # Of intermediate images: they stay in the CPU's cache, yet Python runs seldom.
 GPU_COPY_CHUNK_BYTES = 32 << 20  # A cache is copied to a GPU through pinned buffers of this size.
+
+# Reading tables.
+CSV_CHUNK_BYTES = 2 << 20  # Of text that is parsed at once. Wide tables take up to eight times as much.
+TABLE_BLOCK_BYTES = 16 << 20  # Of converted rows, which can be far larger than their text.
+MOST_CSV_THREADS = 4  # The calling thread cannot keep up with more.
+
+# Remote caches.
+DOWNLOAD_RANGE_BYTES = 16 << 20  # Of one request. An interrupted download resumes after the last whole one.
+TRANSFER_THREADS = 16

@@ -1,1 +1,1 @@
-"""A cache on disk."""
+"""A cache on disk: its format, and reading, writing, publishing and checking it."""

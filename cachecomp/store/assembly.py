@@ -17,18 +17,26 @@ from cachecomp.store.zarr import chunk_path
 
 
 class Assembly:
+    """The staged folder of a new generation, into which a build links each field's finished shards."""
+
     def __init__(self, folder: Path, format: Format, intact: dict[tuple[str, str], str]) -> None:
-        """`intact` maps the path and checksum of each intact shard of the previous generation to its file."""
+        """Create the folder.
+
+        `intact` maps the path and checksum of the previous generation's intact shards to their files, which are linked
+        in place of equal new ones.
+        """
         self.folder, self._format, self._intact = folder, format, intact
         self._names = {"zarr", "manifest"}
         folder.mkdir()
 
     def add(self, name: str, leaf: Leaf, shard_files: Sequence[ShardFile], own_length: bool = False) -> FieldRecord:
-        """Link one field's shards. With `own_length`, it is an extra field that need not have a row for each sample."""
+        """Link one field's shards, write its index if its rows differ in shape, and return its manifest entry.
+
+        With `own_length`, it is an extra field that need not have a row for each sample.
+        """
         folder = self._folder_name(name)
-        shape = tuple(
-            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(p.shape for p in shard_files), strict=True)
-        )
+        sizes_by_axis = zip(*(shard_file.shape for shard_file in shard_files), strict=True)
+        shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in sizes_by_axis)
         index = None
         if not all(shape):
             index = self.add(f"{folder}_index", Leaf("array", "int64"), self._index(folder, shard_files), own_length)
@@ -43,6 +51,7 @@ class Assembly:
         )
 
     def _index(self, folder: str, shard_files: Sequence[ShardFile]) -> list[ShardFile]:
+        """Write the index shards of a field of unequal rows: each row's offset and shape."""
         written = []
         for number, shard_file in enumerate(shard_files):
             shapes = shard_file.shapes
@@ -53,7 +62,7 @@ class Assembly:
         return written
 
     def _folder_name(self, name: str) -> str:
-        """Field names are the user's text; folder names are safe on any file system."""
+        """Choose an unused folder name for a field. Field names are the user's text, which a file system may refuse."""
         folder = re.sub(r"[^a-z0-9]+", "_", name.lower())[:48].strip("_") or "field"
         while folder in self._names:
             folder += f"_{len(self._names)}"
@@ -69,6 +78,7 @@ class Assembly:
 
 
 def link(source: str | Path, target: Path) -> None:
+    """Hard-link a file, or copy it where that is not possible."""
     try:
         os.link(source, target)
     except OSError as error:

@@ -14,7 +14,10 @@ from cachecomp.store.target import Target
 
 
 def commit(manifests: Mapping[Target, Manifest], is_recipe: bool) -> list[str]:
-    """Publish a stored generation in each target. A recipe's share a parent; returns the other caches in there."""
+    """Make each target's stored generation current. Returns the names of the other caches in a recipe's output.
+
+    One cache is committed by replacing its manifest. Several are committed by replacing their splits record.
+    """
     first = next(iter(manifests))
     with first.failing_clearly():
         others = _others(first.files, {target.files.name for target in manifests}) if is_recipe else {}
@@ -38,35 +41,39 @@ def commit(manifests: Mapping[Target, Manifest], is_recipe: bool) -> list[str]:
 
 
 def _commit_by_record(manifests: Mapping[Target, Manifest], others: Mapping[str, Labels], is_recipe: bool) -> None:
+    """Commit by writing the splits record, then bring each split's root manifest up to date with it."""
     files = next(iter(manifests)).files
-    folder, old = splits.record_folder(files), splits.valid_record(files)
-    known, committed = (old.labels, old.committed) if old else ({}, {})
+    folder = splits.record_folder(files)
+    old = splits.valid_record(files)
+    known = old.labels if old else {}
+    committed = old.committed if old else {}
     roots = {target: twins.valid_root_copy(target.files) for target in manifests}
     now = {target.files.name: splits.labels_of(manifest) for target, manifest in manifests.items()}
-    labels = {name: each for name, each in known.items() if name not in now}
+    labels = {name: known[name] for name in known if name not in now}
     if is_recipe:
         before = {target.files.name: splits.labels_of(root) for target, root in roots.items() if root} | known
-        followed = {name: splits.follow(each, before, now) for name, each in {**others, **labels}.items()}
-        labels = {name: each for name, each in followed.items() if name in known or each != others[name]} | now
+        followed = {name: splits.follow(own, before, now) for name, own in {**others, **labels}.items()}
+        labels = {name: own for name, own in followed.items() if name in known or own != others[name]} | now
     lagging = {target: manifest for target, manifest in manifests.items() if roots[target] != manifest}
     names = {target.files.name: manifest.generation for target, manifest in lagging.items()}
-    settled = SplitsRecord(labels=labels, committed={name: each for name, each in committed.items() if name not in now})
-    is_news = not names.items() <= committed.items()
-    if is_news:
+    settled = SplitsRecord(labels=labels, committed={name: committed[name] for name in committed if name not in now})
+    is_new_commit = not names.items() <= committed.items()
+    if is_new_commit:
         for target in lagging:
             target.require_writable()
         folder.write(splits.RECORD, sealed.encode(SplitsRecord(labels=labels, committed=settled.committed | names)))
     try:
         for target, manifest in lagging.items():
             target.publish(manifest)
-        if is_news or settled != old:
+        if is_new_commit or settled != old:
             folder.write(splits.RECORD, sealed.encode(settled))
     except OSError as error:  # A read-only output is as readers need it already.
-        if is_news or not (isinstance(error, PermissionError) or error.errno in READ_ONLY):
+        if is_new_commit or not (isinstance(error, PermissionError) or error.errno in READ_ONLY):
             raise
 
 
 def _has_record(split: Files) -> bool:
+    """Whether there is a splits record beside a split, damaged or not."""
     try:
         return splits.read_record(split) is not None
     except CacheError:
@@ -74,8 +81,9 @@ def _has_record(split: Files) -> bool:
 
 
 def _others(split: Files, names: Collection[str]) -> dict[str, Labels]:
-    """The labels of the caches that lie beside a recipe's splits."""
-    parent, others = split.relative(".."), {}
+    """Read the labels of the caches that lie beside a recipe's splits, but are not among `names`."""
+    parent = split.relative("..")
+    others = {}
     with contextlib.suppress(PermissionError):
         for name in parent.folders():
             with contextlib.suppress(CacheError, PermissionError):

@@ -20,7 +20,7 @@ READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY"
 
 
 class Damaged(CacheError):
-    """A file that is not what cachecomp wrote, and that a build would replace."""
+    """Raised for a file that is not what cachecomp wrote, and that a build would replace."""
 
     @staticmethod
     def at(place: object, what: str) -> "Damaged":
@@ -28,28 +28,33 @@ class Damaged(CacheError):
 
 
 class Files(Protocol):
-    """A folder, here or at a URL. Paths are relative to it."""
+    """Access to the small files in a folder, local or at a URL. Paths are relative to it."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The folder's own name, without its parents."""
 
     def place(self, path: str = "") -> str:
         """The whole path or URL, for messages."""
 
     def read(self, path: str, limit: int) -> bytes | None:
-        """None if it is missing. Raises Damaged if it is no file, or has more than `limit` bytes."""
+        """Return a file's bytes, or None if it is missing.
+
+        Raises Damaged if it is not a file, or has more than `limit` bytes.
+        """
 
     def write(self, path: str, data: bytes) -> None:
         """Replace the file in one step."""
 
-    def folders(self, path: str = "") -> list[str]: ...
+    def folders(self, path: str = "") -> list[str]:
+        """List the names of the folders in `path`, sorted. Empty if it is missing."""
 
     def relative(self, path: str) -> "Files":
-        """Another folder; `path` may begin with '..'."""
+        """Return another folder. `path` may begin with '..'."""
 
 
 class LocalFiles:
-    """`Files` without fsspec, which reading a local cache must not import."""
+    """`Files` for a local folder. It does without fsspec, which is too slow to import for opening a cache."""
 
     def __init__(self, root: Path) -> None:
         self.root = Path(os.path.abspath(root))
@@ -91,6 +96,7 @@ class LocalFiles:
 
 
 def check_file(place: str, is_file: bool, size: int, limit: int) -> None:
+    """Raise Damaged unless this is a regular file of at most `limit` bytes."""
     if not is_file:
         raise Damaged.at(place, "is not a file")
     if size > limit:
@@ -98,7 +104,7 @@ def check_file(place: str, is_file: bool, size: int, limit: int) -> None:
 
 
 def read_note(path: Path, limit: int) -> bytes:
-    """One of a build's notes, or nothing if it cannot be read. A note only saves time."""
+    """Read one of the hint files that a build leaves, or return b"" if that fails. Such a note only saves time."""
     try:
         return LocalFiles(path.parent).read(path.name, limit) or b""
     except (Damaged, OSError):
@@ -106,7 +112,10 @@ def read_note(path: Path, limit: int) -> bytes:
 
 
 def make_way(path: Path) -> None:
-    """Clear the place of one of our files of anything that is no file. A folder's contents are not ours to delete."""
+    """Clear a path of anything but a regular file, so that one of our files can be written there.
+
+    A folder is renamed, since its contents are not ours to delete.
+    """
     try:
         mode = os.lstat(path).st_mode
     except FileNotFoundError:
@@ -120,7 +129,7 @@ def make_way(path: Path) -> None:
 
 
 def flush(path: Path | str) -> None:
-    """Have a file or a folder's entries reach the disk, so that a power cut leaves a whole cache too."""
+    """Sync a file, or a folder's entries, to the disk, so that a power cut leaves a whole cache too."""
     if sys.platform == "win32":
         return
     descriptor = os.open(path, os.O_RDONLY)

@@ -22,6 +22,7 @@ _CHECKED = f"{WORK}/checked"
 
 
 def checksum_holds(path: str, offset: int, size: int, checksum: str) -> bool:
+    """Whether `size` bytes of a file, from `offset`, have this checksum."""
     digest = xxhash.xxh3_128()
     with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
         file.seek(offset)
@@ -42,22 +43,25 @@ def is_intact(folder: Path, layout: ShardLayout) -> bool:
 
 
 def damaged(generation: Generation, shards: Iterable[Shard]) -> list[Shard]:
+    """Read these shards in full, on several threads, and return those that are damaged."""
     paths = {shard.path for shard in shards}
-    layouts = [layout for layout in shard_layouts(generation.manifest) if layout.shard.path in paths] if paths else []
+    if not paths:
+        return []
+    layouts = [layout for layout in shard_layouts(generation.manifest) if layout.shard.path in paths]
     with ThreadPoolExecutor(cores()) as threads:
         intact = list(threads.map(lambda layout: is_intact(generation.folder, layout), layouts))
     return [layout.shard for layout, holds in zip(layouts, intact, strict=True) if not holds]
 
 
 def damaged_metadata(generation: Generation) -> dict[str, bytes]:
-    """What each of Zarr's metadata files that is damaged should hold, by its path."""
+    """Find the damaged ones among Zarr's metadata files. Returns the right contents of each, by its path."""
     manifest, folder = generation.manifest, LocalFiles(generation.folder)
     expected = zarr.metadata_from(manifest, generation.folder)
     return {path: data for path, data in expected.items() if not zarr.is_intact(manifest, folder, path, data)}
 
 
 def _signature(folder: Path, shard: Shard) -> bytes:
-    """Leaves out ctime, which each new hard link changes."""
+    """A text that changes when a shard's file does. It leaves out ctime, which each new hard link changes."""
     try:
         stat = os.lstat(os.path.join(folder, shard.path))
     except OSError:
@@ -66,13 +70,21 @@ def _signature(folder: Path, shard: Shard) -> bytes:
 
 
 def touched(generation: Generation) -> list[Shard]:
-    """The shards with a wrong frame, and those written to, replaced or copied since a build knew them to be intact."""
+    """Find the shards that may be damaged, without reading their rows.
+
+    They are those with a wrong header, size or padding, and those written to, replaced or copied since `note_intact`.
+    """
     folder, layouts = generation.folder, shard_layouts(generation.manifest)
     checked = set(read_note(generation.root / _CHECKED, 1024 * len(layouts) + (1 << 20)).split()) - {b"missing"}
-    return [each.shard for each in layouts if _signature(folder, each.shard) not in checked or not each.matches(folder)]
+    return [
+        layout.shard
+        for layout in layouts
+        if _signature(folder, layout.shard) not in checked or not layout.matches(folder)
+    ]
 
 
 def note_intact(generation: Generation, but: Iterable[Shard] = ()) -> None:
+    """Record that a generation's shards are intact, so that `touched` passes over them until they change."""
     bad = {shard.path for shard in but}
     intact = [_signature(generation.folder, shard) for shard in generation.manifest.shards if shard.path not in bad]
     with contextlib.suppress(OSError):  # The note only saves time, and the cache may be read-only.

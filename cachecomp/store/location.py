@@ -12,13 +12,17 @@ Location = Path | str  # A str is a URL.
 
 
 def location(given: str | os.PathLike[str], relative_to: Path | None = None) -> Location:
+    """Turn what a user gave into a Path, or into a str if it is a URL."""
     text = os.fspath(given).removeprefix("file://")
     if re.match(r"[A-Za-z][\w+.-]+(://|::)", text):
         return text.rstrip("/")
-    return Path(os.path.normpath(relative_to / os.path.expanduser(text)) if relative_to else text).expanduser()
+    if relative_to:
+        text = os.path.normpath(relative_to / os.path.expanduser(text))
+    return Path(text).expanduser()
 
 
 def within(parent: Location, name: str) -> Location:
+    """The location of a folder inside another."""
     return parent / name if isinstance(parent, Path) else f"{parent}/{name}"
 
 

@@ -28,16 +28,23 @@ Name = Annotated[str, msgspec.Meta(pattern=rf"^{_NAME}$", max_length=_LONGEST_PA
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
-    """A key that a later release adds may change what the others mean, so none is ignored."""
+    """Base of the manifest's parts.
+
+    Unknown keys are refused, since one that a later release adds may change what the others mean.
+    """
 
 
 class Shard(Record, frozen=True, kw_only=True):
+    """One file of a field's rows."""
+
     path: Annotated[str, msgspec.Meta(max_length=_LONGEST_PATH)]  # Within the generation's folder.
     size: Count  # Of the rows' bytes, without header or padding.
     checksum: str
 
 
 class FieldRecord(Record, frozen=True, kw_only=True):
+    """One stored array: what its rows are, and the shards that hold them."""
+
     leaf: Leaf
     shape: tuple[Count | None, ...]  # Of one row; None where rows differ.
     shard_rows: Positive
@@ -52,7 +59,7 @@ class FieldRecord(Record, frozen=True, kw_only=True):
     @property
     def row_size(self) -> int:
         """Bytes in a row, where they are all equal."""
-        return self.itemsize * math.prod(each or 0 for each in self.shape)
+        return self.itemsize * math.prod(size or 0 for size in self.shape)
 
 
 class PipelineRecord(Record, frozen=True, kw_only=True):
@@ -68,6 +75,8 @@ class PipelineRecord(Record, frozen=True, kw_only=True):
 
 
 class Skipped(Record, frozen=True, kw_only=True):
+    """A bad sample that `on_error="skip"` left out."""
+
     index: Count  # In the source.
     name: str
     reason: str
@@ -84,13 +93,15 @@ class Provenance(Record, frozen=True, kw_only=True):
 
 
 class Manifest(sealed.Checksummed, frozen=True, kw_only=True):
+    """The contents of manifest.json."""
+
     format_version: int
     generation: Name
     format: Format
     rows: Positive
     sample: Node
     fields: dict[str, FieldRecord]
-    extras: dict[str, FieldRecord]  # Columns that are no part of the sample: paths, source_indices, keys.
+    extras: dict[str, FieldRecord]  # Columns that are no part of the sample, such as paths and keys.
     pipelines: list[PipelineRecord]
     identity: dict[str, str]
     compression: Compression | None = None
@@ -105,15 +116,16 @@ class Manifest(sealed.Checksummed, frozen=True, kw_only=True):
 
     @property
     def arrays(self) -> list[FieldRecord]:
-        """Each field, and each one's index."""
+        """All stored arrays: each field and extra field, and each one's index."""
         fields = (*self.fields.values(), *self.extras.values())
-        return [each for field in fields for each in (field, field.index) if each]
+        return [array for field in fields for array in (field, field.index) if array]
 
     @property
     def shards(self) -> list[Shard]:
         return [shard for array in self.arrays for shard in array.shards]
 
     def rows_of(self, field: FieldRecord) -> int:
+        """The number of rows in a field, which is the cache's unless it has a length of its own."""
         return field.rows or self.rows
 
     def to_json(self) -> bytes:
@@ -121,23 +133,28 @@ class Manifest(sealed.Checksummed, frozen=True, kw_only=True):
 
 
 class VersionInfo(msgspec.Struct):
-    """What a manifest of any version says of itself."""
+    """The keys that a manifest of any format version has."""
 
     format_version: int
     generation: str = ""
 
 
 def read_version(data: bytes, place: Path | str) -> VersionInfo:
+    """Decode only a manifest's version and generation, which works on those of newer releases too."""
     sealed.check_limits(data, place)
     return sealed.decode(data, VersionInfo, place)
 
 
 def is_name(text: str) -> bool:
+    """Whether a text is safe as the name of a generation's folder."""
     return len(text) <= _LONGEST_PATH and re.fullmatch(_NAME, text) is not None
 
 
 def parse(data: bytes, place: Path | str) -> Manifest:
-    """A manifest whose checksum holds, and whose every claim is in bounds."""
+    """Decode a manifest, and check its checksum and that its parts agree.
+
+    Raises Damaged or NewerFormat, which name `place`.
+    """
     version = read_version(data, place).format_version
     if version > FORMAT_VERSION:
         raise NewerFormat.at(place, f"it has format version {version}, and this one reads up to {FORMAT_VERSION}")
@@ -155,7 +172,7 @@ def parse(data: bytes, place: Path | str) -> Manifest:
 
 
 def _unknown(manifest: Manifest) -> str | None:
-    """What this release does not know, among the parts that decoding leaves unchecked."""
+    """Describe something that this release does not know, among the parts that decoding leaves unchecked."""
     for field in manifest.arrays:
         if field.leaf.dtype not in DTYPES:
             return f"the dtype {field.leaf.dtype!r}"
@@ -167,9 +184,13 @@ def _unknown(manifest: Manifest) -> str | None:
 
 
 def _check_all(manifest: Manifest) -> None:
+    """Raise a ValueError unless the manifest's parts agree, and all its paths stay inside the generation."""
     _require(bool(manifest.fields), "it has no fields")
     nodes = [manifest.sample, *(entry.node for entry in manifest.provenance.values())]
-    for name in [*(name for node in nodes for name in field_names(node)), *filter(None, [manifest.targets])]:
+    names = [name for node in nodes for name in field_names(node)]
+    if manifest.targets:
+        names.append(manifest.targets)
+    for name in names:
         _require(name in manifest.fields, f"there is no field {name!r}")
     for name, field in manifest.fields.items():
         _require(field.rows is None, f"{name!r} is part of the sample, yet has a length of its own")
@@ -181,6 +202,7 @@ def _check_all(manifest: Manifest) -> None:
 
 
 def _check(name: str, field: FieldRecord, rows: int) -> None:
+    """Raise a ValueError unless a field's shards and index hold exactly so many rows."""
     _require(field.leaf.dtype in DTYPES, f"{name!r} has the unknown dtype {field.leaf.dtype!r}")
     _require(len(field.shape) <= _MOST_DIMENSIONS, f"{name!r} has too many dimensions")
     _require(len(field.shards) == -(-rows // field.shard_rows), f"the shards of {name!r} do not hold {rows} rows")
@@ -188,7 +210,8 @@ def _check(name: str, field: FieldRecord, rows: int) -> None:
         actual = (index.leaf.dtype, index.shape, index.shard_rows, index.rows, index.index)
         expected = ("int64", (1 + len(field.shape),), field.shard_rows, field.rows, None)
         _require(actual == expected, f"{name!r} has a wrong index")
-        return _check(name, index, rows)
+        _check(name, index, rows)
+        return
     _require(all(field.shape), f"{name!r} has unequal rows but no index")
     row_size = field.row_size
     for number, shard in enumerate(field.shards):

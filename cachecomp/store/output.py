@@ -26,6 +26,7 @@ def is_cache(folder: Path) -> bool:
 
 
 def refuse_foreign(folder: Path, ours: Callable[[Path], bool] = lambda entry: False) -> None:
+    """Raise unless a folder is missing, empty or a cache. Entries for which `ours` is true do not count."""
     if folder.exists() and not folder.is_dir():
         raise CacheError(f"The output {folder} is a file. Choose a new or empty folder.")
     entries = sorted(folder.iterdir()) if folder.exists() else []
@@ -36,6 +37,7 @@ def refuse_foreign(folder: Path, ours: Callable[[Path], bool] = lambda entry: Fa
 
 
 def foreign_files(where: Path | str, names: list[str]) -> CacheError:
+    """The error for an output that holds other people's files."""
     shown = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
     return CacheError(
         f"The output {where} holds files that cachecomp did not write ({shown}). Choose a new or empty one."
@@ -43,6 +45,8 @@ def foreign_files(where: Path | str, names: list[str]) -> CacheError:
 
 
 class Output:
+    """A local cache folder that is being written: its lock, its staging area and its generations."""
+
     def __init__(self, root: Path) -> None:
         refuse_foreign(root)
         self.root = root.resolve()
@@ -55,15 +59,19 @@ class Output:
         self._flushes: list[Future[None]] = []
 
     def published(self) -> Manifest | None:
+        """The manifest of the current generation, or None if it is missing or damaged."""
         return twins.valid_root_copy(self.files)
 
     def latest(self) -> str:
+        """The name of the generation that was added last, whether it was committed or not."""
         return read_note(self.root / _LATEST, 255).decode(errors="replace")
 
     def current(self) -> Generation | None:
-        """The generation that a build can take rows from, if there is one."""
+        """Open the generation that a build can take rows from, if there is one."""
         manifest = self.start or self.published()
-        return None if manifest and manifest.compression else hold(self.root, manifest)
+        if manifest and manifest.compression:
+            return None
+        return hold(self.root, manifest)
 
     @contextlib.contextmanager
     def lock(self, on_wait: Callable[[], None]) -> Iterator[None]:
@@ -77,15 +85,16 @@ class Output:
                 self._flusher.shutdown(cancel_futures=True)
 
     def scratch(self, prefix: str = "scratch") -> Path:
-        """A new name in the staging folder."""
+        """Return an unused path in the staging folder."""
         self.staging.mkdir(exist_ok=True)
         return self.staging / f"{prefix}-{uuid.uuid4().hex[:12]}"
 
     def free_space(self) -> int:
-        return shutil.disk_usage(next(each for each in (self.root, *self.root.parents) if each.exists())).free
+        """The free bytes on the file system where the cache is, or will be."""
+        return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
 
     def flush_soon(self, path: Path | str) -> None:
-        """Adding a generation waits for the disk, which may as well start now."""
+        """Start syncing a file to the disk in the background, since `add` will have to wait for that."""
         self._flushes.append(self._flusher.submit(flush, path))
 
     def add(self, folder: Path, manifest: Manifest) -> Generation:
@@ -108,6 +117,7 @@ class Output:
         return Generation(self.root, manifest)
 
     def publish(self, manifest: Manifest) -> None:
+        """Make a generation current, by replacing the root manifest."""
         self.files.write(MANIFEST, manifest.to_json())
 
     def restore_generation_copy(self, manifest: Manifest) -> None:
@@ -138,6 +148,7 @@ class Output:
         self.remove_unread()
 
     def remove_unread(self, *keep: str) -> None:
+        """Delete the generations that no reader has open, except those named in `keep`."""
         for name in set(self.files.folders(GENERATIONS)) - set(keep):
             folder = self.root / GENERATIONS / name
             if folder.is_symlink():
@@ -153,7 +164,10 @@ class Output:
 
 @contextlib.contextmanager
 def locked(folder: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[bool]:
-    """Hold the lock in a folder of ours. Gives False, and holds nothing, if the folder cannot be written to."""
+    """Hold the lock in a folder of ours, calling `on_wait` if another process has it.
+
+    Yields False, and holds nothing, if the folder cannot be written to.
+    """
     import filelock
 
     lock = filelock.FileLock(folder / "lock")
@@ -175,12 +189,12 @@ def locked(folder: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator
 
 
 def _remove_if_unread(folder: Path, manifest: Manifest) -> None:
-    """Removes only what the generation's manifest names."""
+    """Delete a generation unless a reader holds its lock. Only the files that its manifest names are deleted."""
     with open(folder / MANIFEST, "r+b") as lease:
         if not try_lock(lease.fileno(), exclusive=True):
             return
-        folders = {folder / each for shard in manifest.shards for each in Path(shard.path).parents}
-        if any(each.is_symlink() for each in folders):
+        folders = {folder / parent for shard in manifest.shards for parent in Path(shard.path).parents}
+        if any(parent.is_symlink() for parent in folders):
             return
         for path in [*(shard.path for shard in manifest.shards), *metadata_paths(manifest)]:
             (folder / path).unlink(missing_ok=True)

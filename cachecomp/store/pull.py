@@ -24,7 +24,10 @@ _SEEN = f"{WORK}/seen"  # In a local copy: the signatures that the remote's file
 
 
 def open_generation(where: Location, name: str | None = None) -> Generation:
-    """The current generation of a cache anywhere, or the named one, in a form that can be mapped."""
+    """Open the current generation of a cache, or the named one.
+
+    A remote or compressed cache is fetched first, since only plain local files can be mapped.
+    """
     manifest = existing_manifest(where)
     if name and name != manifest.generation:
         return _earlier(where, name, manifest)
@@ -42,7 +45,7 @@ def open_generation(where: Location, name: str | None = None) -> Generation:
 
 
 def existing_manifest(where: Location) -> Manifest:
-    """The current manifest. If the cache has been deleted, its local copy goes too."""
+    """Read a cache's current manifest. If the cache has been deleted, remove its local copy too, and raise."""
     if isinstance(where, Path):
         # A split that is reached through a link has splits beside it in two places.
         places = dict.fromkeys([Path(os.path.abspath(where)), where.resolve()])
@@ -61,7 +64,7 @@ def existing_manifest(where: Location) -> Manifest:
         return existing_manifest(where)
     if not isinstance(where, Path):
         raise CacheError(f"There is no cache at {where}. Name one split, or build it first.")
-    splits = ", ".join(str(each) for each in splits_in(where) if each != where)
+    splits = ", ".join(str(split) for split in splits_in(where) if split != where)
     remedy = f"Name one of its splits: {splits}." if splits else "Build it first."
     raise CacheError(f"There is no cache at {where}. {remedy}")
 
@@ -82,8 +85,9 @@ def _drop_copy(where: Location) -> bool:
 
 
 def _earlier(where: Location, name: str, current: Manifest) -> Generation:
-    """A generation that has been replaced, but is still held by a reader."""
-    for root in [where, copy_of(where)] if isinstance(where, Path) else [copy_of(where)]:
+    """Open a generation that has been replaced, but that a reader has kept from being deleted."""
+    roots = [where, copy_of(where)] if isinstance(where, Path) else [copy_of(where)]
+    for root in roots:
         manifest = twins.read_generation_copy(LocalFiles(root), name)
         # A cache that was deleted and built anew has another origin.
         if manifest and not manifest.compression and current.origin in (None, manifest.origin or name):
@@ -94,11 +98,13 @@ def _earlier(where: Location, name: str, current: Manifest) -> Generation:
 
 
 def _located(generation: Generation, where: Location) -> Generation:
+    """Set the place that users know a generation by, which is not its local copy."""
     generation.location = where.resolve() if isinstance(where, Path) else where
     return generation
 
 
 def _fetched(where: Location, manifest: Manifest) -> Generation:
+    """Open the local copy of a generation, after fetching whatever it lacks."""
     copy, plain = Output(copy_of(where)), uncompressed(manifest)
     ready = hold(copy.root, plain)  # Without the lock, which a build may hold for hours.
     if ready and copy.published() == plain and not integrity.touched(ready):
@@ -131,9 +137,13 @@ def uncompressed(manifest: Manifest) -> Manifest:
 
 
 def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[Shard]:
-    """Returns the shards that are damaged at the remote. Unless it must be `whole`, the copy is made without them."""
-    plain, kept = uncompressed(manifest), set()
-    # With the same name, it is the very generation, even if a build stopped before it published it here.
+    """Make `copy` a plain local copy of a remote generation, fetching only the shards that it lacks.
+
+    Returns the shards that are damaged at the remote. Unless it must be `whole`, the copy is made without them.
+    """
+    plain = uncompressed(manifest)
+    kept = set()  # The paths of the shards that the copy has already.
+    # With the same name, it is the same generation, even if a build stopped before it published it here.
     local = hold(copy.root, plain) if twins.has_generation_copy(copy.files, plain) else None
     local = local or hold(copy.root, copy.published())
     if local:
@@ -167,9 +177,10 @@ def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[
     signatures = {}
     with contextlib.suppress(Exception):  # Not every store can be listed, and only builds need this.
         signatures = remote.signatures(manifest.generation)
-    # The same rows may have had another frame, where their index differs.
+    # The same rows may have had another header or padding, where their index differs.
     wanted += [layout for layout in layouts if layout.shard.path in kept and not layout.matches(folder)]
-    missing = [each.shard for each in remote.failing(lambda f: remote.fetch(manifest, f, folder), wanted, "fetching")]
+    failed = remote.failing(lambda layout: remote.fetch(manifest, layout, folder), wanted, "fetching")
+    missing = [layout.shard for layout in failed]
     if missing and whole:
         return missing
     for shard in missing:
@@ -185,6 +196,7 @@ def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[
 
 
 def note_signatures(copy: Output, signatures: Iterable[bytes]) -> None:
+    """Record the signatures of remote files that are known to be intact, for `changed_files`."""
     copy.files.write(_SEEN, b"\n".join(signatures))
 
 

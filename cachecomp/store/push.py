@@ -19,13 +19,16 @@ from cachecomp.store.remote import DAMAGED, Remote, zstd
 from cachecomp.store.target import Target
 from cachecomp.store.verify import damaged_at, damaged_metadata_at
 
-# A first build leaves one random word both at the remote and in its local copy. While they agree, it may resume.
+# A first build leaves one random token both at the remote and in its local copy. While they agree, it may resume.
 _CLAIM = f"{WORK}/claim"
 _CLAIM_BYTES = 32
 
 
 class Destination(Target):
-    """A remote or compressed cache. Its `output` is the local copy."""
+    """The `Target` for a remote or compressed cache.
+
+    The build writes to `output`, its local copy, which is then uploaded.
+    """
 
     def __init__(self, where: Location, output: Output, compression: Compression | None) -> None:
         super().__init__(where, output)
@@ -41,7 +44,8 @@ class Destination(Target):
 
     @contextlib.contextmanager
     def lock(self, on_wait: Callable[[], None]) -> Iterator[None]:
-        with self.output.lock(on_wait), self._folder.lock(on_wait) if self._folder else contextlib.nullcontext():
+        folder_lock = self._folder.lock(on_wait) if self._folder else contextlib.nullcontext()
+        with self.output.lock(on_wait), folder_lock:
             yield
 
     def prepare(self) -> None:
@@ -49,7 +53,8 @@ class Destination(Target):
         with self.failing_clearly():
             self._old = old = self._stored_manifest()
             if old is None:
-                return self._begin()
+                self._begin()
+                return
             # Before the pull, which would drop it to mend the published generation.
             self.output.start = self._uncommitted(old)
             self._damaged = self._remote.reported_damage(old)
@@ -63,7 +68,10 @@ class Destination(Target):
             self._intact = [signature for path, signature in signatures.items() if path in intact]
 
     def _stored_manifest(self) -> Manifest | None:
-        """Without a root manifest the cache counts as deleted; a damaged one is replaced by its twin."""
+        """Read the remote's current manifest.
+
+        If the root's is missing, the cache counts as deleted; if it is damaged, the generation's copy stands in.
+        """
         if committed := splits.committed(self.files, splits.valid_record(self.files)):
             with contextlib.suppress(PermissionError):
                 self.publish(committed)
@@ -89,6 +97,7 @@ class Destination(Target):
             files.write(_CLAIM, claim)
 
     def _refuse_foreign(self) -> None:
+        """Raise if the remote holds files that cachecomp did not write."""
         try:
             paths = self._remote.fs.ls(self._remote.root, detail=False)
         except FileNotFoundError:
@@ -104,6 +113,7 @@ class Destination(Target):
         return self._old
 
     def is_writable(self) -> bool:
+        """Whether both the local copy and the remote can be written to. Only an attempt tells that of a URL."""
         if self._folder:
             return self.output.writable and self._folder.writable
         with self.failing_clearly(), contextlib.suppress(PermissionError):
@@ -112,6 +122,10 @@ class Destination(Target):
         return False
 
     def store(self, generation: Generation) -> Manifest:
+        """Upload the generation's files that the remote lacks or has damaged.
+
+        Returns the manifest that readers will get.
+        """
         manifest = msgspec.structs.replace(generation.manifest, compression=self._compression)
         with self.failing_clearly():
             # First, so that what an interrupted upload leaves can be told from other people's files.
@@ -130,9 +144,16 @@ class Destination(Target):
         return manifest
 
     def _store_shards(self, generation: Generation, manifest: Manifest, there: set[str]) -> list[Shard]:
-        remote, old, folder = self._remote, self._old, self._remote.folder(manifest.generation)
+        """Upload the shards that are not `there` or are damaged, and return them.
+
+        Unchanged ones are copied within the remote.
+        """
+        remote, old = self._remote, self._old
+        folder = remote.folder(manifest.generation)
         is_new = old is None or old.generation != manifest.generation
-        kept = unchanged_shards(old, manifest) - self._damaged if old and is_new and not self._folder else set()
+        kept: set[str] = set()
+        if old and is_new and not self._folder:
+            kept = unchanged_shards(old, manifest) - self._damaged
 
         def send(shard: Shard) -> None:
             if old and shard.path in kept:
@@ -149,6 +170,7 @@ class Destination(Target):
         return missing
 
     def finish(self, generation: Generation) -> None:
+        """Publish the local copy too, and delete old generations on both sides."""
         name, old = generation.manifest.generation, self._old
         if self.output.writable and self.output.published() != generation.manifest:
             self.output.publish(uncompressed(generation.manifest))
@@ -163,6 +185,7 @@ class Destination(Target):
             self._remove(old.replaces or "")  # The generation just replaced stays, for nodes that are fetching it now.
 
     def _remove(self, name: str) -> None:
+        """Delete a generation at the remote, if that is possible."""
         with contextlib.suppress(CacheError, OSError):
             if manifest := twins.read_generation_copy(self.files, name):
                 paths = [*(shard.path for shard in manifest.shards), *zarr.metadata_paths(manifest), MANIFEST]

@@ -4,7 +4,10 @@ from typing import Any, NoReturn
 
 
 class ReadOnlyList(list[Any]):
-    """Reads as any list, and its copies are plain lists. An edit could not reach the stored rows, so it raises."""
+    """A list that raises when it is edited, since an edit could not reach the stored rows.
+
+    Its copies are plain lists.
+    """
 
     __slots__ = ()
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import xxhash
 
+from cachecomp import tuning
 from cachecomp.errors import CacheError
 from cachecomp.machine import cores
 from cachecomp.store.files import GENERATIONS, PARTIAL, WORK, Damaged, Files, LocalFiles, check_file
@@ -21,16 +22,14 @@ from cachecomp.store.shard_layout import ShardLayout
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-DAMAGED = f"{WORK}/damaged"  # The word that `verify` leaves for the next build.
-_RANGE = 16 << 20
-_TRANSFERS = 16
+DAMAGED = f"{WORK}/damaged"  # The list of damaged files that `verify` leaves for the next build.
 _ATTEMPTS = 4
 # The keys of a listing, across back ends, that change when a file is written.
 _SIGNS_OF_CHANGE = ("size", "ETag", "etag", "LastModified", "last_modified", "mtime", "created", "ino")
 
 
 class RemoteFiles:
-    """`Files` at a URL."""
+    """`Files` for a folder at a URL, through an fsspec file system."""
 
     def __init__(self, fs: Any, root: str, url: str) -> None:
         self._fs, self._root, self._url = fs, root, url
@@ -60,12 +59,12 @@ class RemoteFiles:
     def _stream(self, path: str, limit: int) -> bytes:
         data = bytearray()
         with self._fs.open(path, block_size=0) as file:
-            while len(data) <= limit and (block := file.read(_RANGE)):
+            while len(data) <= limit and (block := file.read(tuning.DOWNLOAD_RANGE_BYTES)):
                 data += block
         return bytes(data)
 
     def write(self, path: str, data: bytes) -> None:
-        """An object appears whole or not at all; a file has to be renamed into place."""
+        """Replace a file in one step. An object store does that itself; elsewhere the file is renamed into place."""
         whole = f"{self._root}/{path}"
         if getattr(self._fs, "async_impl", False):
             self._fs.pipe_file(whole, data)
@@ -80,7 +79,7 @@ class RemoteFiles:
             entries = self._fs.ls(f"{self._root}/{path}".rstrip("/"), detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted(posixpath.basename(each["name"].rstrip("/")) for each in entries if each["type"] == "directory")
+        return sorted(posixpath.basename(info["name"].rstrip("/")) for info in entries if info["type"] == "directory")
 
     def relative(self, path: str) -> "RemoteFiles":
         root, url = self._root, self._url
@@ -93,6 +92,8 @@ class RemoteFiles:
 
 
 class Remote:
+    """A remote or compressed cache's files: listing them, and fetching shards."""
+
     def __init__(self, where: Location) -> None:
         import fsspec
 
@@ -114,7 +115,7 @@ class Remote:
 
     @contextlib.contextmanager
     def failing_clearly(self) -> Iterator[None]:
-        """Each back end has errors of its own."""
+        """Turn any error into a CacheError that names the cache, since each back end raises types of its own."""
         try:
             yield
         except CacheError:
@@ -126,21 +127,26 @@ class Remote:
             ) from error
 
     def path(self, generation: str, name: str) -> str:
+        """The path of a generation's file, as `fs` spells it."""
         return f"{self.root}/{GENERATIONS}/{generation}/{name}"
 
     def folder(self, generation: str) -> Files:
+        """A generation's folder."""
         return self.files.relative(f"{GENERATIONS}/{generation}")
 
     def read_note(self, path: str, limit: int) -> bytes:
+        """Read a hint file, or return b"" if it is missing or damaged."""
         with contextlib.suppress(Damaged):
             return self.files.read(path, limit) or b""
         return b""
 
     def report_damage(self, manifest: Manifest, paths: Iterable[str]) -> None:
+        """Leave a list of a generation's damaged files, for the next build to redo."""
         with contextlib.suppress(Exception):  # It may be read-only to us.
             self.files.write(DAMAGED, "\n".join([manifest.generation, *paths]).encode())
 
     def reported_damage(self, manifest: Manifest) -> set[str]:
+        """The paths that `report_damage` listed for this generation."""
         lines = self.read_note(DAMAGED, 1024 * len(manifest.shards)).decode(errors="replace").split()
         return set(lines[1:]) if lines[:1] == [manifest.generation] else set()
 
@@ -154,9 +160,10 @@ class Remote:
         return signatures
 
     def each(self, work: Callable[[Item], Result], items: Sequence[Item], label: str) -> list[Result]:
+        """Call `work` on all items, on several threads and with a progress bar. Results are in order."""
         from tqdm import tqdm
 
-        pool = ThreadPoolExecutor(cores() if isinstance(self.where, Path) else _TRANSFERS)
+        pool = ThreadPoolExecutor(cores() if isinstance(self.where, Path) else tuning.TRANSFER_THREADS)
         try:
             return list(tqdm(pool.map(work, items), label, len(items), unit=" shards", disable=None if items else True))
         finally:
@@ -165,21 +172,22 @@ class Remote:
     def failing(
         self, test: Callable[[ShardLayout], bool], layouts: Sequence[ShardLayout], label: str
     ) -> list[ShardLayout]:
-        """The shards that fail a test. Unequal rows come last, since their frames are checked against their index."""
-        failed = []
-        for group in (
-            [each for each in layouts if not each.index_shard],
-            [each for each in layouts if each.index_shard],
-        ):
-            failed += [each for each, passed in zip(group, self.each(test, group, label), strict=True) if not passed]
-        return failed
+        """Return the shards that fail a test.
+
+        Those of unequal rows come last, since their headers are checked against their index.
+        """
+        equal = [layout for layout in layouts if not layout.index_shard]
+        unequal = [layout for layout in layouts if layout.index_shard]
+        passed = self.each(test, equal, label) + self.each(test, unequal, label)
+        return [layout for layout, ok in zip(equal + unequal, passed, strict=True) if not ok]
 
     def fetch(self, manifest: Manifest, layout: ShardLayout, folder: Path) -> bool:
         """Put a shard, uncompressed, in a folder, going on from an earlier attempt. False if it is damaged."""
         target = folder / layout.shard.path
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(target.name + PARTIAL)
-        for _ in range(1 + partial.exists()):  # What an earlier attempt left may be at fault itself.
+        attempts = 2 if partial.exists() else 1  # What an earlier attempt left may be at fault itself.
+        for _ in range(attempts):
             if is_intact(folder, layout):
                 return True
             if not self._download(self.path(manifest.generation, layout.shard.path), partial):
@@ -194,17 +202,23 @@ class Remote:
         return is_intact(folder, layout)
 
     def _download(self, path: str, partial: Path) -> bool:
+        """Append the rest of a remote file to `partial`. False if the file is missing."""
         try:
             size = _retried(self.fs.size, path)
             with open(partial, "ab") as file:
-                for start in range(file.tell(), size, _RANGE):
-                    file.write(_retried(self.fs.cat_file, path, start=start, end=min(start + _RANGE, size)))
+                for start in range(file.tell(), size, tuning.DOWNLOAD_RANGE_BYTES):
+                    file.write(
+                        _retried(
+                            self.fs.cat_file, path, start=start, end=min(start + tuning.DOWNLOAD_RANGE_BYTES, size)
+                        )
+                    )
         except (FileNotFoundError, IsADirectoryError):
             return False
         return True
 
 
 def _retried(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    """Call a function, and again after a pause if it fails in a way that may pass."""
     for attempt in range(1, _ATTEMPTS):
         try:
             return call(*args, **named)
@@ -216,6 +230,7 @@ def _retried(call: Callable[..., Any], *args: Any, **named: Any) -> Any:
 
 
 def zstd() -> Any:
+    """The codec of compressed caches. Its library is imported only when there is one."""
     import numcodecs
 
     return numcodecs.Zstd()

@@ -23,7 +23,7 @@ _UNKNOWN = ("Object contains unknown field", "Invalid enum value")
 
 
 class NewerFormat(CacheError):
-    """A cache that this release must neither read nor replace."""
+    """Raised for a cache from a newer release, which this one must neither read nor replace."""
 
     @staticmethod
     def at(place: object, what: str) -> "NewerFormat":
@@ -31,11 +31,13 @@ class NewerFormat(CacheError):
 
 
 class Checksummed(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
+    """Base of the records that are saved with a checksum."""
+
     checksum: str | None = None
 
 
 def encode(value: Checksummed, with_checksum: bool = True) -> bytes:
-    """The checksum is on the second line, and is of all bytes after that line."""
+    """Return a record as JSON. The checksum is on the second line, and covers all bytes after that line."""
     data = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(value, checksum=None)), indent=1) + b"\n"
     if not with_checksum:
         return data
@@ -44,16 +46,13 @@ def encode(value: Checksummed, with_checksum: bool = True) -> bytes:
 
 
 def has_valid_checksum(data: bytes) -> bool:
-    """Whether it has a checksum that holds."""
-    with_checksum = _CHECKSUM_LINE.match(data)
-    return (
-        with_checksum is not None
-        and xxhash.xxh3_128_hexdigest(memoryview(data)[with_checksum.end() :]).encode() == with_checksum[1]
-    )
+    """Whether JSON from `encode` has a checksum that matches its contents."""
+    line = _CHECKSUM_LINE.match(data)
+    return line is not None and xxhash.xxh3_128_hexdigest(memoryview(data)[line.end() :]).encode() == line[1]
 
 
 def excess(data: bytes) -> str | None:
-    """The limit that this JSON exceeds, if any, found without decoding it."""
+    """Describe the limit on size or nesting that this JSON exceeds, if any, without decoding it."""
     if len(data) > MOST_BYTES:
         return f"has more than {MOST_BYTES:,} bytes"
     if b"\\" in data:
@@ -73,12 +72,16 @@ def excess(data: bytes) -> str | None:
 
 
 def check_limits(data: bytes, place: object) -> None:
+    """Raise Damaged if this JSON is too large or too deep to be decoded safely."""
     if what := excess(data):
         raise Damaged.at(place, what)
 
 
 def decode(data: bytes, kind: type[Value], place: object) -> Value:
-    """Decode what has passed `check_limits`. An unknown key or name under a sound checksum is no damage, but news."""
+    """Decode JSON that has passed `check_limits`.
+
+    An unknown key or name under a valid checksum is no damage, but comes from a newer release.
+    """
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.MsgspecError, ValueError, MemoryError) as error:

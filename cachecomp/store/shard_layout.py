@@ -1,4 +1,4 @@
-"""A shard's frame: all of its file but the rows, that is an npy header, or the padding of a Zarr chunk."""
+"""What a shard's file must look like around its rows: its size, and its npy header or Zarr padding."""
 
 import os
 import stat
@@ -16,6 +16,8 @@ _BLOCK = 1 << 20
 
 
 class ShardLayout(NamedTuple):
+    """One shard, with all that the manifest says about how its file is laid out."""
+
     shard: Shard
     field: FieldRecord
     format: Format
@@ -24,14 +26,22 @@ class ShardLayout(NamedTuple):
 
     @property
     def file_sizes(self) -> tuple[int, int]:
-        """The least and the most. Zarr pads a last shard whose rows are equal, even in a field of unequal ones."""
+        """The two sizes that the file may have, which are usually equal.
+
+        Zarr pads a last shard whose rows are equal, even in a field of unequal ones.
+        """
         if self.format == "npy":
             return HEADER["npy"] + self.shard.size, HEADER["npy"] + self.shard.size
         padded = max(self.shard.size // self.rows * self.field.shard_rows, self.shard.size, self.field.itemsize)
-        return max(self.shard.size, self.field.itemsize) if self.index_shard else padded, padded
+        if self.index_shard:
+            return max(self.shard.size, self.field.itemsize), padded
+        return padded, padded
 
     def matches(self, folder: Path) -> bool:
-        """Whether the shard's file in a generation's folder has the frame that we write. No rows are read."""
+        """Whether the shard's file in a generation's folder has the right size, header and padding.
+
+        No rows are read.
+        """
         try:
             descriptor = os.open(os.path.join(folder, self.shard.path), READ_FLAGS)
         except (FileNotFoundError, NotADirectoryError):
@@ -47,9 +57,10 @@ class ShardLayout(NamedTuple):
             return _is_zeros(file)
 
     def _headers(self, folder: Path) -> Iterator[bytes]:
+        """Yield the npy headers that the file may have."""
         dtype = np.dtype(self.field.leaf.stored)
         if self.index_shard is None:
-            yield npy_header(dtype, (self.rows, *(each or 0 for each in self.field.shape)))
+            yield npy_header(dtype, (self.rows, *(size or 0 for size in self.field.shape)))
             return
         yield npy_header(dtype, (self.shard.size // dtype.itemsize,))
         # A shard whose rows happen to be equal has their shape.
@@ -69,7 +80,7 @@ def _is_zeros(file: BinaryIO) -> bool:
 
 
 def shard_layouts(manifest: Manifest) -> list[ShardLayout]:
-    """One for each of `manifest.shards`."""
+    """The layout of each of `manifest.shards`, in the same order."""
     layouts = []
     for field in manifest.arrays:
         for number, shard in enumerate(field.shards):

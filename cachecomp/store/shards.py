@@ -31,6 +31,7 @@ class ShardFile(msgspec.Struct, frozen=True):
 
     @property
     def shapes(self) -> NDArray[np.int64]:
+        """The shape of each row, as an array of (rows, dimensions)."""
         if not self.packed_shapes:
             return np.tile(np.array(self.shape, np.int64), (self.rows, 1))
         width = len(self.packed_shapes) // (self.rows * len(self.shape))
@@ -38,13 +39,18 @@ class ShardFile(msgspec.Struct, frozen=True):
 
 
 def pack(shapes: NDArray[np.int64]) -> tuple[tuple[int | None, ...], bytes]:
-    """A Part's `shape` and `packed_shapes`."""
+    """Condense the shapes of a shard's rows into a ShardFile's `shape` and `packed_shapes`."""
     shape = tuple(int(sizes[0]) if (sizes == sizes[0]).all() else None for sizes in shapes.T)
-    return shape, shapes.astype(np.min_scalar_type(shapes.max())).tobytes() if None in shape else b""
+    if None not in shape:
+        return shape, b""
+    return shape, shapes.astype(np.min_scalar_type(shapes.max())).tobytes()
 
 
 class ShardWriter:
-    """Writes with plain system calls: a full disk is then an error, where a memory map would give SIGBUS."""
+    """Writes rows to one shard file.
+
+    It uses plain writes: a full disk is then an error, where a memory map would give SIGBUS.
+    """
 
     def __init__(self, path: Path, format: Format, dtype: str) -> None:
         self.rows = 0
@@ -55,14 +61,17 @@ class ShardWriter:
         self._runs: list[list[Any]] = []  # [shape, count] for equal rows, [shapes, None] for unequal ones.
 
     def add_row(self, array: NDArray[Any]) -> None:
+        """Append one row, which must have the writer's dtype."""
         self._write(array.tobytes(), array.shape, 1)
 
     def add(self, block: Block) -> None:
+        """Append a block of rows."""
         data = np.ascontiguousarray(block.data, self._dtype).reshape(-1).view(np.uint8).data
         if block.shapes is None:
-            return self._write(data, block.data.shape[1:], len(block))
-        self._write(data, None, len(block))
-        self._runs[-1] = [block.shapes, None]
+            self._write(data, block.data.shape[1:], len(block))
+        else:
+            self._write(data, None, len(block))
+            self._runs[-1] = [block.shapes, None]
 
     def _write(self, data: bytes | memoryview, shape: tuple[int, ...] | None, rows: int) -> None:
         self._file.write(data)
@@ -74,11 +83,11 @@ class ShardWriter:
             self._runs.append([shape, rows])
 
     def finish(self, chunk_rows: int) -> ShardFile:
-        """`chunk_rows` is what a Zarr chunk of equal rows must be padded to."""
+        """Write the header or the padding, and close the file. A Zarr chunk of equal rows is padded to `chunk_rows`."""
         shape, packed = self._shapes()
         offset = HEADER[self._format]
         size = self._file.tell() - offset
-        equal_shape = [each for each in shape if each is not None] if not packed else None
+        equal_shape = None if packed else [side for side in shape if side is not None]
         with self._file:
             if self._format == "npy":
                 whole = (size // self._dtype.itemsize,) if equal_shape is None else (self.rows, *equal_shape)
@@ -95,12 +104,15 @@ class ShardWriter:
         return pack(np.concatenate([np.tile(np.array(s, np.int64), (count or 1, 1)) for s, count in self._runs]))
 
     def abandon(self) -> None:
+        """Close the file unfinished, after an error."""
         with contextlib.suppress(OSError):  # The disk may be full.
             self._file.close()
 
 
 def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    """numpy's own writer pads to a length that depends on the shape, which is known only after the rows."""
+    """An npy header of fixed length. numpy's own writer pads to a length that depends on the shape, which is known only
+    after the rows.
+    """
     length = HEADER["npy"] - 10
     text = repr({"descr": dtype.str, "fortran_order": False, "shape": shape}).ljust(length - 1) + "\n"
     if len(text) > length:
@@ -118,6 +130,7 @@ class FieldWriter:
         self._shard_rows = 0
 
     def add(self, block: Block) -> None:
+        """Append a block of rows, starting new shards as they fill up."""
         if len(block) and not self._shard_rows:
             self._shard_rows = power_of_two(SHARD_BYTES / max(block.data.nbytes / len(block), 16))
         while len(block):
@@ -130,16 +143,18 @@ class FieldWriter:
                 self.finish()
 
     def finish(self) -> list[ShardFile]:
+        """Finish the open shard, and return all shards so far."""
         if self._shard:
             self._finished.append(self._shard.finish(self._shard_rows if self._finished else self._shard.rows))
             self._shard = None
         return self._finished
 
     def abandon(self) -> None:
+        """Close the open shard unfinished, after an error."""
         if self._shard:
             self._shard.abandon()
 
 
 def power_of_two(limit: float) -> int:
-    """The largest that does not exceed the limit, and at least 1."""
+    """The largest power of two that does not exceed the limit, and at least 1."""
     return 1 << (max(int(limit), 1).bit_length() - 1)

@@ -24,16 +24,19 @@ Labels = dict[str, str]  # A digest of the class numbers, and of what each of a 
 
 
 class SplitsRecord(sealed.Checksummed, frozen=True, kw_only=True):
+    """The contents of splits.json."""
+
     labels: dict[str, Labels]  # By split.
     committed: dict[str, str] = {}  # Generations that are current, though their splits' root manifests may lag.
 
 
 def record_folder(split: Files) -> Files:
+    """The folder, beside a split, that holds the record."""
     return split.relative(f"../{FOLDER}")
 
 
 def read_record(split: Files) -> SplitsRecord | None:
-    """The record beside a split, if there is one."""
+    """Read the record beside a split. Returns None if there is none, and raises if it is damaged."""
     folder = record_folder(split)
     try:
         data = folder.read(RECORD, _MOST_BYTES)
@@ -48,7 +51,7 @@ def read_record(split: Files) -> SplitsRecord | None:
 
 
 def valid_record(split: Files) -> SplitsRecord | None:
-    """As `read_record`, for a build, which replaces a damaged one."""
+    """Read the record for a build, which replaces a damaged one and so gets None for it."""
     with contextlib.suppress(Damaged):
         return read_record(split)
     return None
@@ -75,10 +78,11 @@ def current_manifest(split: Files) -> Manifest | None:
 
 
 def labels_of(manifest: Manifest) -> Labels:
+    """Digest a cache's class numbers and fitted values, which must agree among a recipe's splits."""
     values = {f"fitted {name}": fitted for name, fitted in manifest.fitted.items()}
     if manifest.class_to_idx is not None:
         values["classes"] = {"pairs": manifest.class_to_idx}
-    return {key: xxhash.xxh3_128_hexdigest(msgspec.json.encode(each, order="sorted")) for key, each in values.items()}
+    return {key: xxhash.xxh3_128_hexdigest(msgspec.json.encode(values[key], order="sorted")) for key in values}
 
 
 def _conflicts(own: Labels, expected: Labels) -> bool:
@@ -86,7 +90,10 @@ def _conflicts(own: Labels, expected: Labels) -> bool:
 
 
 def follow(labels: Labels, before: Mapping[str, Labels], now: Mapping[str, Labels]) -> Labels:
-    """The labels that a split left out of a build must have: where it agreed with the others, it still must."""
+    """Work out the labels that a split left out of a build must have.
+
+    Where it agreed with the others, it still must.
+    """
     followed = dict(labels)
     for key, value in labels.items():
         shared = [now[name][key] for name in now if key in now[name] and before.get(name, {}).get(key) == value]
@@ -108,7 +115,7 @@ def splits_in(folder: Path) -> list[Path]:
 
 
 def _was_committed(split: Path) -> bool:
-    """For a folder without a root manifest, which may be lost or not yet written."""
+    """Whether a folder without a root manifest has lost it, as opposed to never having been published."""
     if not (split / GENERATIONS).is_dir():
         return False
     record = valid_record(LocalFiles(split))

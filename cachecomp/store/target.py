@@ -14,17 +14,23 @@ from cachecomp.store.output import Output
 
 
 class Target:
-    """A plain folder. Its methods are called in the order in which they stand, all under its lock."""
+    """Where one split is published, if that is a plain local folder.
+
+    A build calls the methods in the order in which they stand, all under `lock`. `push.Destination` overrides them for
+    remote and compressed caches.
+    """
 
     def __init__(self, where: Location, output: Output) -> None:
         self.where, self.output = where, output
         self.files: Files = LocalFiles(Path(where))  # Those that readers see.
 
     def failing_clearly(self) -> contextlib.AbstractContextManager[None]:
+        """A context that turns a storage back end's errors into CacheErrors. A local folder needs none."""
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def lock(self, on_wait: Callable[[], None]) -> Iterator[None]:
+        """Keep other builds out, calling `on_wait` if one is running."""
         with self.output.lock(on_wait):
             yield
 
@@ -44,7 +50,7 @@ class Target:
             output.start = published
 
     def _uncommitted(self, published: Manifest) -> Manifest | None:
-        """The generation that a stopped build had finished, to replace the published one."""
+        """The manifest of a generation that a stopped build had finished but not published, if there is one."""
         name = self.output.latest()
         latest = twins.read_generation_copy(self.output.files, name) if name != published.generation else None
         return latest if latest and latest.replaces == published.generation else None
@@ -64,13 +70,15 @@ class Target:
         return generation.manifest
 
     def require_writable(self) -> None:
+        """Raise if the cache cannot be written to."""
         if not self.output.writable:
             raise CacheError(f"{self.output.root} needs building, but cannot be written to. Choose another output.")
 
     def publish(self, manifest: Manifest) -> None:
+        """Make a stored generation current, by replacing the root manifest."""
         self.files.write(MANIFEST, manifest.to_json())
 
     def finish(self, generation: Generation) -> None:
-        """Clear out what the current generation has made needless."""
+        """Delete the staged files, and the older generations that nobody reads."""
         if self.output.writable:
             self.output.tidy(keep=generation.manifest.generation)

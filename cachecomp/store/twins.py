@@ -1,4 +1,7 @@
-"""The two copies of a manifest: the root's, which makes a generation current, and the generation's own."""
+"""Reading the two copies of a manifest: the root's, which makes a generation current, and the generation's own.
+
+Either can stand in for the other when that is damaged.
+"""
 
 import contextlib
 
@@ -9,11 +12,12 @@ from cachecomp.store.sealed import MOST_BYTES, NewerFormat, has_valid_checksum
 
 
 def generation_copy_path(generation: str) -> str:
+    """The path of a generation's own manifest within the cache."""
     return f"{GENERATIONS}/{generation}/{MANIFEST}"
 
 
 def read_generation_copy(files: Files, generation: str) -> Manifest | None:
-    """A generation's own manifest, or None if it is missing or damaged."""
+    """Read a generation's own manifest. Returns None if it is missing or damaged."""
     path = generation_copy_path(generation)
     try:
         data = files.read(path, MOST_BYTES) if is_name(generation) else None
@@ -42,19 +46,17 @@ def _read_root(files: Files) -> Manifest | None:
     try:
         return parse(data, files.place(MANIFEST))
     except NewerFormat:
-        # One flipped bit makes a higher version, but leaves the length and the twin as they were.
-        copy = (
-            None
-            if has_valid_checksum(data)
-            else read_generation_copy(files, read_version(data, files.place(MANIFEST)).generation)
-        )
+        # One flipped bit makes a higher version, but leaves the length and the other copy as they were.
+        if has_valid_checksum(data):
+            raise
+        copy = read_generation_copy(files, read_version(data, files.place(MANIFEST)).generation)
         if copy and len(copy.to_json()) == len(data):
             raise Damaged.at(files.place(MANIFEST), "has a wrong format version") from None
         raise
 
 
 def read_current(files: Files) -> Manifest | None:
-    """The root's manifest as a reader may trust it, or None if it is missing."""
+    """Read the root's manifest for a reader. Returns None if it is missing, and raises if it is damaged."""
     manifest = _read_root(files)
     if manifest and manifest.format_version == 1 and not has_generation_copy(files, manifest):  # It has no checksum.
         latest = _read_root(files)
@@ -65,12 +67,16 @@ def read_current(files: Files) -> Manifest | None:
 
 
 def copies_differ(files: Files, manifest: Manifest) -> Damaged:
+    """The error for a generation whose own manifest is not the root's."""
     copy = files.place(generation_copy_path(manifest.generation))
     return Damaged.at(copy, f"is missing, or differs from {files.place(MANIFEST)}")
 
 
 def valid_root_copy(files: Files) -> Manifest | None:
-    """The root's manifest as a build may trust it. A damaged twin does not count against it, but another one does."""
+    """Read the root's manifest for a build.
+
+    Returns None if it is missing or damaged, or if the generation has a valid copy that differs.
+    """
     try:
         manifest = _read_root(files)
     except Damaged:
@@ -83,7 +89,10 @@ def valid_root_copy(files: Files) -> Manifest | None:
 
 
 def recover_manifest(files: Files, latest: str = "") -> Manifest | None:
-    """The twin of a root manifest that is not sound: that of the `latest` generation, or of the last in a chain."""
+    """Find the generation's copy that can replace a missing or damaged root manifest.
+
+    It is that of the `latest` generation, or else of the only one that no other replaces.
+    """
     copies = {name: copy for name in files.folders(GENERATIONS) if (copy := read_generation_copy(files, name))}
     last = [latest] if latest in copies else list(copies.keys() - {copy.replaces for copy in copies.values()})
     with contextlib.suppress(Damaged):

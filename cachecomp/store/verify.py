@@ -15,13 +15,14 @@ from cachecomp.store.shard_layout import ShardLayout, shard_layouts
 
 
 def verify(where: Location) -> tuple[Manifest, list[str]]:
-    """Returns the paths of the damaged files within the generation, and leaves word of them for the next build."""
+    """Check every file of a cache. Returns its manifest, and the paths of the damaged files within the generation.
+
+    The damage is recorded, so that the next build redoes those files.
+    """
     manifest = existing_manifest(where)
     if isinstance(where, Path) and not manifest.compression:
-        generation, has_generation_copy = (
-            Generation(where, manifest),
-            twins.has_generation_copy(LocalFiles(where), manifest),
-        )
+        generation = Generation(where, manifest)
+        has_generation_copy = twins.has_generation_copy(LocalFiles(where), manifest)
         shards = integrity.damaged(generation, manifest.shards)
         if shards:
             integrity.note_intact(generation, but=shards)
@@ -31,10 +32,12 @@ def verify(where: Location) -> tuple[Manifest, list[str]]:
         with remote.failing_clearly():
             has_generation_copy = twins.has_generation_copy(remote.files, manifest)
             found, sizes = damaged_at(remote, manifest, {shard.path for shard in manifest.shards})
-            found += damaged_metadata_at(remote, manifest, zarr.metadata(manifest, lambda each: sizes.get(each.path)))
+            found += damaged_metadata_at(remote, manifest, zarr.metadata(manifest, lambda shard: sizes.get(shard.path)))
         if found:
             remote.report_damage(manifest, found)
-    return manifest, found if has_generation_copy else [MANIFEST, *found]
+    if not has_generation_copy:
+        found.insert(0, MANIFEST)
+    return manifest, found
 
 
 def damaged_at(remote: Remote, manifest: Manifest, paths: Collection[str]) -> tuple[list[str], dict[str, int]]:
@@ -58,6 +61,7 @@ def damaged_at(remote: Remote, manifest: Manifest, paths: Collection[str]) -> tu
 
 
 def damaged_metadata_at(remote: Remote, manifest: Manifest, expected: dict[str, bytes]) -> list[str]:
+    """Return the paths of the remote's Zarr metadata files that are not as `expected`."""
     folder, paths = remote.folder(manifest.generation), list(expected)
     intact = remote.each(lambda path: zarr.is_intact(manifest, folder, path, expected[path]), paths, "verifying")
     return [path for path, holds in zip(paths, intact, strict=True) if not holds]

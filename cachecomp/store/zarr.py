@@ -21,24 +21,31 @@ _FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": [0.0, 0.0]}
 
 
 def chunk_path(folder: str, number: int, rank: int | None) -> str:
-    """`rank` is None for unequal rows. They would straddle the chunks of one flat array, so each shard is an array."""
+    """The path of a shard as a Zarr chunk.
+
+    `rank` is None for unequal rows: they would straddle the chunks of one flat array, so each shard is an array.
+    """
     return f"{folder}/{number:05}/c.0" if rank is None else f"{folder}/c.{number}{'.0' * rank}"
 
 
 def metadata_paths(manifest: Manifest) -> list[str]:
+    """The paths of all of a generation's zarr.json files."""
     folders = {folder for shard in manifest.shards for folder in PurePosixPath(shard.path).parents}
     return sorted(str(folder / METADATA) for folder in folders if manifest.format == "zarr")
 
 
 def metadata(manifest: Manifest, file_size: Callable[[Shard], int | None]) -> dict[str, bytes]:
-    """Each zarr.json by its path. `file_size` is that of an uncompressed shard, or None if that is lost."""
+    """The contents of each zarr.json, by its path.
+
+    `file_size` gives that of an uncompressed shard, or None if it is lost.
+    """
     if manifest.format != "zarr":
         return {}
     nodes = {"": _GROUP}
     for field in manifest.arrays:
         folder = field.shards[0].path.partition("/")[0]
         if field.index is None:
-            shape = [each or 0 for each in field.shape]
+            shape = [side or 0 for side in field.shape]
             nodes[folder] = _array(manifest, field, [manifest.rows_of(field), *shape], [field.shard_rows, *shape])
             continue
         nodes[folder] = _GROUP
@@ -80,7 +87,7 @@ def metadata_from(manifest: Manifest, shards: Path) -> dict[str, bytes]:
 
 
 def write_metadata(manifest: Manifest, shards: Path, target: Path) -> None:
-    """For the uncompressed shards in one folder, into that folder or another."""
+    """Write the metadata for the uncompressed shards in one folder, into that folder or another."""
     for path, data in metadata_from(manifest, shards).items():
         (target / path).parent.mkdir(parents=True, exist_ok=True)
         make_way(target / path)

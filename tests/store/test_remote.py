@@ -10,6 +10,7 @@ import zarr
 from torchvision.datasets import ImageFolder
 
 import cachecomp
+from cachecomp import tuning
 from cachecomp.store import remote
 from tests.support import (
     EVAL,
@@ -98,7 +99,8 @@ def test_a_broken_transfer_resumes_where_it_stopped(s3, node, photos, monkeypatc
             ranges.append(span["start"])
         return cat_file(path, **span)
 
-    monkeypatch.setattr(remote, "_RANGE", 4000), monkeypatch.setattr(remote, "_ATTEMPTS", 2)
+    monkeypatch.setattr(tuning, "DOWNLOAD_RANGE_BYTES", 4000)
+    monkeypatch.setattr(remote, "_ATTEMPTS", 2)
     monkeypatch.setattr(s3, "cat_file", unreliable)
     with pytest.raises(cachecomp.CacheError, match="it resumes"):
         cachecomp.open(url)

@@ -1,4 +1,4 @@
-"""Arrow's CSV reader, which turns a piece into columns. Unlike polars, it still works in a process that was forked."""
+"""Parsing a block of CSV rows into columns, with Arrow's reader. Unlike polars, it still works in a forked process."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -18,22 +18,25 @@ Columns = tuple[dict[int, Strings], dict[int, NDArray[np.float64]], dict[int, St
 
 
 class ParseError(Exception):
-    """Arrow could not read a piece, or did not find its rows."""
+    """Raised when Arrow cannot read a block, or finds another number of rows in it."""
 
 
 class ArrowCsvParser:
-    """Reads the pieces of one pass, on any number of threads."""
+    """Parses the blocks of one pass over a file, on any number of threads.
+
+    `texts` and `numbers` are the columns to read in each way. It learns which of the latter hold only numbers.
+    """
 
     def __init__(self, width: int, decimal: str, texts: Sequence[int], numbers: Sequence[int]) -> None:
         self._names = list(map(str, range(width)))
         self._decimal, self._texts, self._numbers = decimal, texts, numbers
-        self._plain = frozenset(numbers) - set(texts)  # All numbers or gaps, so far.
-        self._null_values = frozenset({""})  # As spelt so far. Each slows Arrow down.
+        self._plain = frozenset(numbers) - set(texts)  # Columns with only numbers and missing values so far.
+        self._null_values = frozenset({""})  # The spellings of a missing value so far. Each slows Arrow down.
         # What Arrow takes for a finite number, so that a cell means the same whichever way it is read.
         self._numeral = rf"^[ \t]*[+-]?([0-9]+[{decimal}]?[0-9]*|[{decimal}][0-9]+)([eE][+-]?[0-9]+)?[ \t]*$"
 
     def read(self, csv_block: CsvBlock) -> Columns:
-        """The `texts`, `numbers` and `unparsed` of Cells."""
+        """Parse a block into the `texts`, `numbers` and `unparsed` of Cells."""
         if plain := self._plain:
             with suppress(ParseError):  # Faster, but one word stops it.
                 return self._columns(csv_block, plain)
@@ -47,6 +50,7 @@ class ArrowCsvParser:
         return texts, numbers, unparsed
 
     def _columns(self, csv_block: CsvBlock, plain: Collection[int]) -> Columns:
+        """Parse the `plain` columns as floats. The others are read as text, and then converted cell by cell."""
         as_text = [*self._texts, *{*self._numbers}.difference(self._texts, plain)]
         batch = self._parse(csv_block, dict.fromkeys(plain, pa.float64()) | dict.fromkeys(as_text, pa.string()))
         strings = {column: Strings(batch.column(index)) for index, column in enumerate(as_text, len(plain))}
@@ -66,6 +70,7 @@ class ArrowCsvParser:
         return {column: strings[column] for column in self._texts}, numbers, unparsed
 
     def _parse(self, csv_block: CsvBlock, types: dict[int, Any]) -> Any:
+        """Read the columns in `types` as one record batch, in that order."""
         delimiter, quote = csv_block.dialect.delimiter, csv_block.dialect.quote
         quoted = bool(quote and quote.encode() in csv_block.data)  # Looking out for quotes slows Arrow down.
         named = {str(column): kind for column, kind in (types or {0: pa.string()}).items()}
@@ -90,6 +95,7 @@ class ArrowCsvParser:
         return table.combine_chunks().to_batches()[0]
 
     def _cast(self, texts: Any) -> NDArray[np.float64]:
+        """Convert texts to floats, with NaN for those that are no plain numbers of modest size."""
         found = compute.match_substring_regex(texts, self._numeral)
         numerals = compute.ascii_trim_whitespace(texts.filter(found))
         if self._decimal == ",":

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cachecomp import tuning
 from cachecomp.errors import CacheError
 
-CHUNK_BYTES = 2 << 20
 MAX_ROW_BYTES = 16 << 20
 _HEAD_BYTES = 1 << 20
 _UNPACK: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -24,6 +24,8 @@ _UNPACK: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
+    """Consecutive whole lines of a file, in UTF-8."""
+
     data: bytes  # Ends with a line end.
     first_line: int
     ends: NDArray[np.intp]  # Where each line's last byte is.
@@ -39,9 +41,11 @@ class Chunk:
         return len(self.ends)
 
     def lines(self) -> list[str]:
+        """The lines as text, each with its line end."""
         return list(io.StringIO(self.data.decode(), newline=""))
 
     def after(self, line: int) -> "Chunk":
+        """The part that follows this line of the file."""
         skipped = min(line + 1 - self.first_line, self.count)
         if skipped <= 0:
             return self
@@ -51,6 +55,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class TextFile:
+    """A text file that may be compressed, and the errors that name it."""
+
     path: Path
     name: str  # As the recipe spells it.
     encoding: str
@@ -66,29 +72,36 @@ class TextFile:
         return CacheError(f"Cannot read {self.path}: {reason}. Check the file, and the split's `csv`.")
 
     def chunks(self, width: int = 1) -> Generator[Chunk, None, None]:
-        """They grow with the `width` of a row, as each has a cost for every column."""
-        return self._cut(CHUNK_BYTES * (1 + min(width // 500, 7)))
+        """Yield the file in chunks. They grow with the `width` of a row, as each chunk has a cost for every column."""
+        return self._cut(tuning.CSV_CHUNK_BYTES * (1 + min(width // 500, 7)))
 
     def _cut(self, size: int) -> Generator[Chunk, None, None]:
+        """Yield chunks of about `size` bytes, each cut at a line end."""
         line, rest = 1, b""
         for block, stored in self._blocks(size):
             if block:
                 # A final CR may be half of a CRLF.
                 end = max(block.rfind(b"\n"), block.rfind(b"\r", max(0, block.rfind(b"\n")), -1)) + 1
-                data, rest = (b"".join((rest, memoryview(block)[:end])), block[end:]) if end else (b"", rest + block)
+                if end:
+                    data, rest = b"".join((rest, memoryview(block)[:end])), block[end:]
+                else:
+                    data, rest = b"", rest + block
+            elif rest:  # The last line has no line end.
+                data, rest = rest + b"\n", b""
             else:
-                data, rest = rest and rest + b"\n", b""
+                return
             if len(rest) > MAX_ROW_BYTES:
                 raise self.error(line, f"the line is longer than the limit of {MAX_ROW_BYTES >> 20} MB.")
             if data:
-                data = data.removeprefix(codecs.BOM_UTF8) if line == 1 else data
+                if line == 1:
+                    data = data.removeprefix(codecs.BOM_UTF8)
                 self._check_utf8(data, line)
                 ends = line_ends(data)
                 yield Chunk(data, line, ends, stored)
                 line += len(ends)
 
     def head(self) -> Chunk:
-        """The first lines."""
+        """Read the first lines, which are enough to find the delimiter and the header."""
         head = Chunk(b"", 1, line_ends(b""))
         for chunk in self._cut(_HEAD_BYTES):
             head += chunk
@@ -97,7 +110,7 @@ class TextFile:
         return head
 
     def _blocks(self, size: int) -> Generator[tuple[bytes, int], None, None]:
-        """UTF-8 bytes with the position on disk, and an empty block at the end."""
+        """Yield UTF-8 bytes with the position on disk, and an empty block at the end."""
         try:
             with self.path.open("rb") as raw, _UNPACK.get(self.path.suffix.lower(), lambda file: file)(raw) as file:
                 if codecs.lookup(self.encoding).name == "utf-8":
@@ -126,6 +139,7 @@ class TextFile:
 
 
 def line_ends(data: bytes) -> NDArray[np.intp]:
+    """The offset of each line's last byte. LF, CRLF and CR all end a line."""
     codes = np.frombuffer(data, np.uint8)
     ends = codes == ord("\n")
     if b"\r" in data:

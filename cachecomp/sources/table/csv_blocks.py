@@ -1,4 +1,4 @@
-"""A file as pieces of whole, regular rows, each row with its line.
+"""Cutting a file into blocks of whole, regular rows, each row with its line.
 
 Arrow is fast and refuses a row of the wrong width, but it counts rows rather than lines, and passes over misplaced
 quotes. So it gets a chunk as it is only if all quotes wrap cells, and no row is blank or repeats the header. Any
@@ -27,6 +27,8 @@ Row = tuple[int, list[str]]  # The line on which it begins, and its cells.
 
 @dataclass(frozen=True, slots=True)
 class CsvBlock:
+    """Whole rows of CSV text that Arrow can parse as they are."""
+
     data: bytes
     lines: NDArray[np.int64]  # Where each row begins.
     dialect: Dialect
@@ -35,6 +37,7 @@ class CsvBlock:
 def csv_blocks(
     file: TextFile, layout: CsvLayout, blank_rows: str | None, chunks: Iterator[Chunk]
 ) -> Iterator[CsvBlock]:
+    """Yield the rows below the header as blocks, without blank rows, titles and repeated headers."""
     body = (rest for whole in chunks if (rest := whole.after(layout.header_line)).count)
     strict_reader = _StrictReader(file, layout, blank_rows)
     for chunk in body:
@@ -50,7 +53,10 @@ def csv_blocks(
 
 
 def _regular_rows(chunk: Chunk, layout: CsvLayout) -> CsvBlock | None:
-    """The rows that end in the chunk, if there are any and Arrow may have them as they are."""
+    """The fast path: the rows that end in the chunk, unchanged.
+
+    None if there are none, or if any needs `_StrictReader`.
+    """
     dialect, data = layout.dialect, chunk.data
     if dialect.spaced or dialect.escape or dialect.delimiter == "\0" or layout.width > len(layout.header.names):
         return None
@@ -88,7 +94,7 @@ def _may_be_blank(data: bytes, starts: NDArray[np.intp], stops: NDArray[np.intp]
 
 
 def explain(file: TextFile, layout: CsvLayout, csv_block: CsvBlock, cause: object) -> CacheError:
-    """The error for a piece that Arrow refused, with the line at fault."""
+    """The error for a block that Arrow refused, with the line at fault."""
     if csv_block.dialect is layout.dialect:
         chunk = Chunk(csv_block.data, int(csv_block.lines[0]), line_ends(csv_block.data))
         try:
@@ -100,6 +106,8 @@ def explain(file: TextFile, layout: CsvLayout, csv_block: CsvBlock, cause: objec
 
 
 class _StrictReader:
+    """The slow path: reads rows with the csv module, checks them, and writes those with data again."""
+
     def __init__(self, file: TextFile, layout: CsvLayout, blank_rows: str | None) -> None:
         self.file, self.layout, self.blank_rows = file, layout, blank_rows
         self.gap: int | None = None  # The first blank line of a file with one column.
@@ -112,7 +120,7 @@ class _StrictReader:
         return bool(self.gap or self._order or self._held)
 
     def csv_blocks(self, first: Chunk, more: Iterator[Chunk]) -> Iterator[CsvBlock]:
-        """Reads on into `more` until a row ends where a chunk does."""
+        """Yield the rows of `first` as blocks, reading on into `more` until a row ends where a chunk does."""
         start, last = first.first_line, first.first_line + first.count - 1
 
         def lines() -> Iterator[str]:
@@ -123,7 +131,9 @@ class _StrictReader:
                 yield from chunk.lines()
 
         def without_marks() -> Iterator[str]:
-            """A joined file's byte-order mark would hide the quote that opens its first cell."""
+            """Yield the lines without a joined file's byte-order mark, which would hide the quote that opens its first
+            cell.
+            """
             marked = BOM + (self.layout.dialect.quote or BOM)
             for number, line in enumerate(lines(), first.first_line):
                 yield line[1:] if number == start and line.startswith(marked) else line
@@ -144,7 +154,7 @@ class _StrictReader:
                 yield _to_block(rows)
 
     def rest(self) -> Iterator[CsvBlock]:
-        """The rows that were held back when the file ended."""
+        """Yield the rows that were held back as possible titles when the file ended."""
         rows: list[Row] = []
         self._release(len(self._held), rows)
         if rows:
@@ -173,6 +183,7 @@ class _StrictReader:
                 rows.append((line, row))
 
     def _release(self, count: int, rows: list[Row]) -> None:
+        """Add the first `count` rows that were held back to `rows`, since no header followed them."""
         for line, cells in self._held[:count]:
             if row := self._row(cells, line):
                 rows.append((line, row))
@@ -203,6 +214,10 @@ class _StrictReader:
         return True
 
     def _row(self, cells: list[str], line: int) -> list[str] | None:
+        """Check a row's width, and return its cells in the first header's order.
+
+        None for a blank row that is skipped.
+        """
         width, named = self.layout.width, len(self.layout.header.names)
         if not (cells and cells[0].strip()) and not "".join(cells).strip():
             if width > 1:
@@ -210,7 +225,9 @@ class _StrictReader:
             if cells != [""]:  # That is "", which programs write for an empty cell on its own.
                 if self.blank_rows is None:
                     self.gap = self.gap or line
-                return (cells[:1] or [""]) if self.blank_rows == "keep" else None
+                if self.blank_rows == "keep":
+                    return cells[:1] or [""]
+                return None
         if self.gap:
             raise self.file.error(
                 self.gap,
@@ -238,13 +255,14 @@ def _to_block(rows: list[Row]) -> CsvBlock:
 
 
 def _to_csv_line(cells: list[str]) -> bytes:
-    """With every cell in quotes. csv.writer does the same, but looks at each letter twice."""
+    """Write a row with every cell in quotes. csv.writer does the same, but looks at each letter twice."""
     if '"' in "".join(cells):
         cells = [cell.replace('"', '""') for cell in cells]
     return ('"' + '","'.join(cells) + '"\n').encode()
 
 
 def _quote_problem(error: csv.Error) -> str:
+    """Reword the csv module's error, with the remedies."""
     if "field limit" in str(error):
         return f"a quote is never closed, or a cell is longer than the limit of {MAX_ROW_BYTES >> 20} MB."
     problem = "is never closed" if "end of data" in str(error) else "is not closed at the end of its cell"

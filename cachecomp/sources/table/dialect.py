@@ -24,12 +24,15 @@ Row = tuple[int, list[str]]  # The line on which it ends, and its cells.
 
 @dataclass(frozen=True)
 class Dialect:
+    """How cells are separated and quoted."""
+
     delimiter: str
     quote: str | None
     escape: str | None = None
     spaced: bool = False  # A space follows each delimiter.
 
     def reader(self, lines: Iterable[str], strict: bool = False) -> Any:
+        """A `csv.reader` over these lines."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
         return csv.reader(
             lines,
@@ -42,7 +45,7 @@ class Dialect:
         )
 
     def rows(self, lines: Iterable[str]) -> Iterator[Row]:
-        """A lenient look at the rows that are not blank. The strict reading reports what stops it."""
+        """Yield the rows that are not blank, and stop quietly at an error. The strict reading reports it later."""
         reader = self.reader(lines)
         try:
             yield from ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
@@ -52,6 +55,8 @@ class Dialect:
 
 @dataclass(frozen=True)
 class CsvLayout:
+    """All that must be known of a file to read its rows: its dialect, header and width."""
+
     dialect: Dialect
     header: Header
     header_line: int  # The last line above the rows, or 0 if they begin at once.
@@ -60,20 +65,23 @@ class CsvLayout:
 
 
 def without_sep_lines(head: list[str]) -> tuple[list[str], str | None]:
-    """The lines with Excel's `sep=` lines blanked, and the delimiter that the file declares in its first."""
+    """Blank Excel's `sep=` lines. Returns the lines, and the delimiter that the first of them declares, if any."""
     first = next((line for line in head if line.strip()), "")
     return ["\n" if declared_delimiter(line) else line for line in head], declared_delimiter(first)
 
 
 def is_used(delimiter: str, head: list[str]) -> bool:
-    """Whether it splits most rows. A `sep=` line can outlive a conversion to another delimiter."""
+    """Whether a delimiter splits most rows. A `sep=` line can outlive a conversion to another delimiter."""
     rows = list(islice(Dialect(delimiter, '"').rows(head), _HEAD_ROWS))
     return sum(len(cells) > 1 for _, cells in rows) > len(rows) / 2
 
 
 def find_layout(file: TextFile, head: list[str], options: CsvOptions, wanted: Sequence[str]) -> CsvLayout:
-    """`head` is the file's first lines. The header is the first row that holds the `wanted` columns."""
-    quote = None if options.quote == "none" else options.quote or '"'
+    """Work out a file's layout from `head`, its first lines.
+
+    The header is the first row that holds the `wanted` columns.
+    """
+    quote = None if options.quote == "none" else (options.quote or '"')
     tabs_first = ".tsv" in Path(file.name.lower()).suffixes
     delimiters = options.delimiter or ("\t" + _DELIMITERS if tabs_first else _DELIMITERS)
     head, declared = without_sep_lines(head)
@@ -118,6 +126,11 @@ def find_layout(file: TextFile, head: list[str], options: CsvOptions, wanted: Se
 
 
 def _find_header(file: TextFile, views: dict[str, list[Row]], wanted: Sequence[str]) -> tuple[str, int, Header]:
+    """Find the delimiter and the row that match the `wanted` columns best. Returns the delimiter, the row's line and
+    the header.
+
+    `views` holds the first rows as each candidate delimiter splits them.
+    """
     found = []
     for delimiter, rows in views.items():
         widest = max((len(cells) for _, cells in rows), default=0)
@@ -163,7 +176,10 @@ def _line_of_names(rows: list[Row], names: list[str]) -> int:
 
 
 def _refuse_data(header: Header, wanted: Sequence[str], first: bool) -> None:
-    """A row of numbers can match `*` or [0, 1]. It is a header only if it comes first and counts upwards."""
+    """Raise if the header is really a row of numbers, which can match `*` or [0, 1].
+
+    Numbers are a header only if they come first and count upwards.
+    """
     names = [header.names[column] for column in sorted({c for name in wanted for c in header.matches(name)})]
     if all(map(NUMERAL.fullmatch, names)):
         numbers = [float(name.replace(",", ".")) for name in header.names if NUMERAL.fullmatch(name)]
@@ -189,11 +205,12 @@ def _delimiter_for(file: TextFile, head: list[str], views: dict[str, list[Row]],
 
 
 def _share(rows: list[Row], width: int) -> float:
+    """The share of rows that have `width` cells, empty ones at the end aside."""
     return sum(len(cells) >= width and not any(cells[width:]) for _, cells in rows) / max(1, len(rows))
 
 
 def _width(names: list[str], body: list[list[str]]) -> int:
-    """The header's, unless only one of it and the rows ends in a delimiter."""
+    """The number of cells in a row: the header's, unless only one of it and the rows ends in a delimiter."""
     widths = set(map(len, body))
     if len(widths) == 1:
         width = widths.pop()
@@ -203,6 +220,8 @@ def _width(names: list[str], body: list[list[str]]) -> int:
 
 
 def _is_spaced(rows: list[Row], header_line: int, width: int) -> bool:
+    """Whether a space follows each delimiter, in the header or in all rows."""
+
     def spaced(cells: list[str]) -> bool:
         # Past a space and a quote, the cells of this reading cannot be trusted.
         last = next((index for index, cell in enumerate(cells) if cell.startswith(' "')), len(cells))

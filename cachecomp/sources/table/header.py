@@ -10,7 +10,7 @@ from cachecomp.sources.table.spelling import fold, key
 
 
 def asked(spec: FieldSpec) -> list[str]:
-    """The names and patterns in a field."""
+    """The column names and patterns that a field asks for."""
     columns: str | tuple[Name, ...] | None = getattr(spec, "columns", None)
     if columns is None:
         return [str(spec.column)]
@@ -18,10 +18,13 @@ def asked(spec: FieldSpec) -> list[str]:
 
 
 def is_pattern(name: str) -> bool:
+    """Whether a name has shell wildcards."""
     return any(sign in name for sign in "*?[")
 
 
 class Header:
+    """A file's column names, looked up whatever their case and padding."""
+
     def __init__(self, cells: Sequence[Name], place: str) -> None:
         self.names = [str(cell).strip() for cell in cells]
         self.place = place
@@ -31,10 +34,14 @@ class Header:
                 self._folded[fold(name)].append(column)
 
     def spells(self, name: str) -> bool:
+        """Whether a column has this name, taken literally and not as a pattern."""
         return fold(name) in self._folded
 
     def matches(self, name: str) -> list[int]:
-        """The columns of that name, by case too where it tells them apart; failing that, those that fit it."""
+        """The columns of that name, or failing that, those that match it as a pattern.
+
+        Case counts only where it tells columns apart.
+        """
         if alike := self._folded.get(fold(name)):
             return [column for column in alike if key(self.names[column]) == key(name)] or alike
         if not is_pattern(name):
@@ -42,6 +49,7 @@ class Header:
         return sorted(column for fit in fnmatch.filter(self._folded, fold(name)) for column in self._folded[fit])
 
     def find(self, name: str) -> int:
+        """The one column of that name. Raises if there is none, or several."""
         columns = self.matches(name) if self.spells(name) else []
         if not columns:
             raise self.lacks(name)
@@ -61,5 +69,6 @@ class Header:
         raise self.lacks(name)
 
     def lacks(self, name: str, advice: str = "") -> CacheError:
+        """The error for a column that is not there."""
         hint = suggest(name, [known[:60] for known in self.names if known])
         return CacheError(f"{self.place}: there is no column {name!r}. {hint}{advice}")

@@ -10,12 +10,15 @@ from cachecomp.sources.table.vocabulary import Spellings, Vocabulary, integer, n
 
 @dataclass(frozen=True)
 class Numbering:
+    """A mapping from class names to label numbers."""
+
     numbers: dict[str, int]  # By each class's name, as its source spells it.
     classes: list[Any] | None  # What `cache.classes` lists.
     by_value: bool = False  # Integer labels, which are their own numbers.
 
     @staticmethod
     def of(classes: Sequence[Any]) -> "Numbering":
+        """Number classes by their position in a list."""
         return Numbering({str(name): number for number, name in enumerate(classes)}, list(classes))
 
     @cached_property
@@ -29,6 +32,7 @@ class Numbering:
 
     @cached_property
     def size(self) -> int:
+        """One more than the highest number: the width of a multi-hot row."""
         return max(self.numbers.values()) + 1
 
     def pairs(self) -> list[tuple[str, int]]:

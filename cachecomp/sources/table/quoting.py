@@ -11,7 +11,10 @@ _WRAPPED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
 def quotes_tabbed_cells(file: TextFile, header_line: int, width: int, repeated: RepeatedHeaders) -> bool:
-    """Looks at the whole file, since one line anywhere can decide it."""
+    """Whether the quotes in a tab-separated file wrap its cells. Raises if that is ambiguous.
+
+    It looks at the whole file, since one line anywhere can decide it.
+    """
     rows = 0
     stray = doubled = False
     wrapped: Counter[int] = Counter()

@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from cachecomp import tuning
 from cachecomp.errors import CacheError
 from cachecomp.machine import cores
 from cachecomp.sources.table.cells import Cells
@@ -27,20 +28,21 @@ from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Label, Multilabe
 from cachecomp.sources.table.spelling import decimal_marks
 from cachecomp.sources.table.vocabulary import name_of
 
-_MAX_THREADS = 4  # The calling thread cannot keep up with more.
-
 
 class CsvReader:
+    """Reads the rows that one split takes from a CSV file. Each call of `cells` is a new pass over the file."""
+
     def __init__(self, fields: dict[str, FieldSpec], options: CsvOptions, folder: Path) -> None:
         self.all_fields, self.options = fields, options
         self.fields = {name: spec for name, spec in fields.items() if name not in options.omit}
         self.file = TextFile(folder / Path(options.csv or "").expanduser(), options.csv or "", options.encoding)
         self._first_stamp: tuple[int, ...] | None = None
-        self._taken: list[tuple[int, NDArray[np.uint8]]] | None = None  # A piece's first row, and a bit for each.
+        self._taken: list[tuple[int, NDArray[np.uint8]]] | None = None  # A block's first row, and a bit a row.
         self._where_names: dict[int, set[str]] = {}
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the file's bytes."""
         self._check_unchanged()
         digest = xxhash.xxh3_128()
         try:
@@ -53,11 +55,13 @@ class CsvReader:
 
     @cached_property
     def head(self) -> Chunk:
+        """The file's first lines."""
         self._check_unchanged()
         return self.file.head()
 
     @cached_property
     def layout(self) -> CsvLayout:
+        """The file's dialect and header."""
         wanted = [name for spec in self.fields.values() for name in asked(spec)] + self._selecting_names()
         return find_layout(self.file, self.head.lines(), self.options, list(dict.fromkeys(wanted)))
 
@@ -87,7 +91,10 @@ class CsvReader:
         return [cells for _, cells in rows if len(cells) == layout.width and layout.repeated.holds_data(cells)]
 
     def indices(self) -> Iterator[NDArray[np.int64]]:
-        """The number of each selected row among the file's rows. Any finished pass has noted them."""
+        """Yield the number of each selected row among the file's rows, in blocks.
+
+        It takes a pass unless one has finished.
+        """
         if self._taken is None:
             deque(self.cells((), ()), maxlen=0)
         for first, bits in self._taken or ():
@@ -112,13 +119,16 @@ class CsvReader:
         return found
 
     def cells(self, texts: Iterable[int], numbers: Iterable[int]) -> Iterator[Cells]:
-        """One pass over the selected rows, parsed a few pieces ahead."""
+        """Yield the selected rows, with some columns as `texts` and some as `numbers`.
+
+        Threads parse a few blocks ahead.
+        """
         from cachecomp.sources.table.arrow_parser import ArrowCsvParser, ParseError
 
         layout, decimal = self.layout, self._decimal
         row_filter = RowFilter(self.options, layout, self._names_in)
         as_text, as_number = sorted({*texts, *row_filter.texts}), sorted({*numbers, *row_filter.numbers})
-        threads = min(cores(), _MAX_THREADS)
+        threads = min(cores(), tuning.MOST_CSV_THREADS)
         parser = ArrowCsvParser(layout.width, decimal, as_text, as_number)
 
         def parse(csv_block: CsvBlock) -> Cells:
@@ -149,7 +159,8 @@ class CsvReader:
             while ahead:
                 ahead.extend(islice(parsing, 1))
                 cells = ahead.popleft().result()
-                first, is_taken = read, np.zeros(len(cells), bool)
+                first = read
+                is_taken = np.zeros(len(cells), bool)
                 read += len(cells)
                 if cells := row_filter.apply(cells):
                     is_taken[cells.rows] = True
@@ -165,7 +176,10 @@ class CsvReader:
 
     @cached_property
     def _decimal(self) -> str:
-        """The mark that the first rows prove. A later cell that disagrees is an error."""
+        """The decimal mark: the recipe's, or the one that the first rows prove.
+
+        A later cell that disagrees is an error.
+        """
         if self.options.decimal:
             return self.options.decimal
         delimiter = self.layout.dialect.delimiter
@@ -182,10 +196,14 @@ class CsvReader:
         return "," if proven == {","} else "."
 
     def _selecting_names(self) -> list[str]:
+        """The columns that `where` and `part_by` name."""
         return [str(name) for name in (*(self.options.where or ()), self.options.part_by) if name is not None]
 
     def _check_unchanged(self) -> None:
-        """The digest, the statistics and the rows must all come from one version of the file."""
+        """Raise if the file has changed since it was first read.
+
+        The digest, the statistics and the rows must all come from one version of it.
+        """
         try:
             status = self.file.path.stat()
         except OSError as error:

@@ -39,6 +39,7 @@ def _normalised(cells: Sequence[str]) -> list[str]:
 
 
 def _cell_type(text: str) -> str:
+    """Classify a cell, to tell whether a column's name looks like its values."""
     if NUMERAL.fullmatch(text):
         return "integer" if INTEGER.fullmatch(text) else "fraction"
     if not text:
@@ -92,10 +93,11 @@ class RepeatedHeaders:
         return bool(self.titles) and _normalised(cells) in self.titles
 
     def holds_data(self, cells: Sequence[str]) -> bool:
-        """For a quick look at the first rows."""
+        """Whether a row is data, judged without its neighbours. It is for sampling the first rows."""
         return not self.is_repeat(cells) or (self.policy == "keep" and not self.is_sep_line(cells))
 
     def is_sep_line(self, cells: Sequence[str]) -> bool:
+        """Whether a row is Excel's `sep=` line."""
         return "=" in cells[0][:6] and declared_delimiter(self._delimiter.join(cells)) is not None
 
     def may_be_title(self, cells: Sequence[str]) -> bool:
@@ -107,7 +109,7 @@ class RepeatedHeaders:
         return any(_normalised(cells[:1]) == title[:1] for title in self.titles)
 
     def may_be_header(self, cells: Sequence[str]) -> bool:
-        """A quick test, which most rows fail."""
+        """Whether a row begins with one of the column names. It is a quick test, which most rows fail."""
         first = cells[0].strip(_WRAPPING)
         if first[:2].isascii() and first[:1].lower() not in self._initials:
             return False
@@ -116,7 +118,7 @@ class RepeatedHeaders:
         return self._known.issuperset(_normalised([first]))
 
     def order(self, cells: Sequence[str]) -> list[int] | None:
-        """For a row that spells the header, where each of the header's columns is in it."""
+        """Where each of the header's columns is in a row that repeats the header. None for any other row."""
         if not self.may_be_header(cells):
             return None
         bare = _normalised(cells)
@@ -157,7 +159,7 @@ class RepeatedHeaders:
         words = [word for word in re.split(f"[{re.escape(fillers)}]+", " ".join(self._spelled)) if word]
         filler = f"[{re.escape(fillers)}]"
         numerals = [word for word in words if NUMERAL.fullmatch(word)]
-        others = {each for word in words if not NUMERAL.fullmatch(word) for each in _spellings(word)}
+        others = {spelling for word in words if not NUMERAL.fullmatch(word) for spelling in _spellings(word)}
         rest = ""
         if len(others) > _MOST_WORDS:
             others, rest = {word[:_LEADING_BYTES] for word in others}, f"[^{re.escape(fillers)}]*"
@@ -166,14 +168,14 @@ class RepeatedHeaders:
         # Words may come in any order. Numbers must keep theirs, or most rows of numbers would pass.
         choices, initials = ["sep=", BOM], {"sep=", BOM, *others, *numerals}
         if (len(numerals) > 1 or self._numbered) and numerals and not (self._numbered and self.policy == "keep"):
-            choices.append("".join(f"{re.escape(each)}{filler}+" for each in numerals[:_TOO_MANY_FOR_CHANCE]))
+            choices.append("".join(f"{re.escape(name)}{filler}+" for name in numerals[:_TOO_MANY_FOR_CHANCE]))
         if others and numerals:
             choices.append(f"(?:[0-9.+-]+{filler}+){{0,3}}{word}")
         elif others:
             choices.append(word * 2 if len(words) > 1 else f"{word}(?<=[\r\n])")
         pattern = re.compile(f"{filler}*(?:{'|'.join(choices)})".encode(), re.IGNORECASE)
         may_follow = np.zeros((_LEADING_BYTES, 256), bool)
-        for beginning in {each.encode()[:_LEADING_BYTES] for each in initials}:
+        for beginning in {initial.encode()[:_LEADING_BYTES] for initial in initials}:
             may_follow[range(len(beginning)), list(beginning.lower())] = True
             may_follow[range(len(beginning)), list(beginning.upper())] = True
             may_follow[len(beginning) : len(beginning) + 1, list(fillers.encode())] = True
@@ -182,9 +184,9 @@ class RepeatedHeaders:
 
 
 def _spellings(word: str) -> set[str]:
-    """Those that a pattern of bytes needs, since it ignores the case of ASCII letters alone."""
+    """The spellings of a word that a pattern of bytes must list, since it ignores the case of ASCII letters alone."""
     if word.isascii():
         return {word.lower()}
     cases = (word, word.lower(), word.upper(), word.capitalize())
-    forms = {word, *(unicodedata.normalize(form, each) for each in cases for form in ("NFC", "NFD"))}
-    return {each.encode().lower().decode() for each in forms}
+    spellings = {word, *(unicodedata.normalize(form, case) for case in cases for form in ("NFC", "NFD"))}
+    return {spelling.encode().lower().decode() for spelling in spellings}

@@ -19,7 +19,10 @@ _LONGEST_WORD = len("-infinity")  # Of those for a number or a missing value.
 
 
 class RowFilter:
-    """For one pass over a file. `names_in` gives all that a column holds."""
+    """Applies a split's `where` and `part` during one pass over a file.
+
+    `texts` and `numbers` are the columns that it needs parsed. `names_in` gives all distinct values of a column.
+    """
 
     def __init__(self, options: CsvOptions, layout: CsvLayout, names_in: Callable[[int], Collection[str]]) -> None:
         self._options, self._header = options, layout.header
@@ -41,6 +44,7 @@ class RowFilter:
             self.numbers = list(range(min(layout.width, len(self._header.names))))
 
     def apply(self, cells: Cells) -> Cells:
+        """Keep the rows that belong to the split."""
         if not self.where and not self._options.part:
             return cells
         keep = np.ones(len(cells), bool)
@@ -52,16 +56,20 @@ class RowFilter:
         return cells[keep]
 
     def check_met(self, file: str) -> None:
-        """A misspelt value would drop its rows without a sign."""
+        """Raise if a value of `where` never occurred, since a misspelt one would drop its rows without a sign."""
         for column, condition in self.where.items():
-            for value in condition.unmet.values():
+            if condition.unmet:
+                value = next(iter(condition.unmet.values()))
                 raise CacheError(
                     f"`where` selects no rows for {value!r}: column {self._header.names[column]!r} of {file} never "
                     f"has it. {suggest(value, sorted(condition.seen))}"
                 )
 
     def _positions(self, cells: Cells) -> NDArray[np.float64]:
-        """Each row's place in [0, 1), from what its cells mean. Changing this moves users' rows between splits."""
+        """Hash each row to a place in [0, 1), by what its cells mean.
+
+        Changing this moves users' rows between splits.
+        """
         total = np.zeros(len(cells), np.uint64)
         for column in self.numbers:
             bits = (cells.numbers[column] + 0.0).view(np.uint64)  # The sum is a copy, and makes -0.0 into 0.0.
@@ -77,6 +85,7 @@ class RowFilter:
 
 
 def _bits(text: str) -> int | None:
+    """The 64 bits that stand for a cell in its row's hash: a number's own, or a text's hash. None if it is missing."""
     name = key(text)
     if "\r" in name:
         name = name.replace("\r\n", "\n").replace("\r", "\n")

@@ -35,6 +35,8 @@ def _check_classes(classes: tuple[Name, ...] | None) -> None:
 
 
 class Number(_Field, frozen=True, kw_only=True):
+    """`type: number`: one or several numeric columns, as a tensor."""
+
     column: Name | None = None
     columns: Columns | None = None
     dtype: Dtype = "float32"
@@ -55,6 +57,8 @@ class Number(_Field, frozen=True, kw_only=True):
 
 
 class Label(_Field, frozen=True, kw_only=True):
+    """`type: label`: a column that names one class a row."""
+
     column: Name
     classes: tuple[Name, ...] | None = None
 
@@ -63,6 +67,8 @@ class Label(_Field, frozen=True, kw_only=True):
 
 
 class Multilabel(_Field, frozen=True, kw_only=True):
+    """`type: multilabel`: a column that names several classes a row, as a multi-hot tensor."""
+
     column: Name
     separator: str = " "
     classes: tuple[Name, ...] | None = None
@@ -74,6 +80,8 @@ class Multilabel(_Field, frozen=True, kw_only=True):
 
 
 class Category(_Field, frozen=True, kw_only=True):
+    """`type: category`: columns of names, as codes for an embedding."""
+
     column: Name | None = None
     columns: Columns | None = None
     missing: tuple[Name, ...] = ()  # Besides the empty cell.
@@ -83,7 +91,7 @@ class Category(_Field, frozen=True, kw_only=True):
 
 
 class Image(_Field, frozen=True, kw_only=True):
-    """A `column` of paths, or pixel `columns` with a `shape`."""
+    """`type: image`: a `column` of paths, or pixel `columns` with a `shape`."""
 
     column: Name | None = None
     root: str = ""
@@ -109,6 +117,8 @@ class Image(_Field, frozen=True, kw_only=True):
 
 
 class Text(_Field, frozen=True, kw_only=True):
+    """`type: text`: a column of text, verbatim or tokenised."""
+
     column: Name
     tokenizer: str | None = None
     max_length: int | None = None
@@ -124,7 +134,10 @@ FieldSpec = Number | Label | Multilabel | Category | Image | Text
 
 
 class CsvOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A subclass with its own `__post_init__` must call this one."""
+    """The keys of a split that say how its file is read and which rows it takes.
+
+    A subclass with its own `__post_init__` must call this one.
+    """
 
     csv: str | None = None
     names: tuple[Name, ...] | None = None

@@ -25,28 +25,33 @@ _WHOLE_WITH_POINT = re.compile(r"(-?[0-9]+)\.0+")
 
 
 def key(text: object) -> str:
-    """A text without the differences that saving a file brings: padding, split accents, 3.0 for 3."""
+    """Normalise a text, removing the differences that saving a file brings: padding, split accents, 3.0 for 3."""
     name = unicodedata.normalize("NFC", str(text).strip())
     return whole[1] if name.endswith("0") and (whole := _WHOLE_WITH_POINT.fullmatch(name)) else name
 
 
 def fold(text: object) -> str:
-    """A name, without its case and spacing."""
+    """Normalise a name, so that its case and spacing do not count."""
     return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split())
 
 
 def quoted(text: str) -> str:
+    """A cell's text for a message: in quotes, and shortened if it is long."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 @cache
 def _grouped(decimal: str) -> re.Pattern[str]:
+    """The pattern of a number with thousands separators, under this decimal mark."""
     marks = ("." if decimal == "," else ",") + " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
     return re.compile(rf"[+-]?[1-9][0-9]{{0,2}}([{marks}])[0-9]{{3}}(?:\1[0-9]{{3}})*(?:[{decimal}][0-9]+)?")
 
 
 def read_number(text: str, decimal: str, stated: bool) -> Decimal | None:
-    """The exact value, or None if it is missing. `stated` says that the recipe chose the `decimal` mark."""
+    """Parse a cell exactly. Returns None if it is missing, and raises a ValueError if it is no number or ambiguous.
+
+    `stated` says that the recipe chose the `decimal` mark.
+    """
     text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
     other = "." if decimal == "," else ","
     if other not in text and NUMERAL.fullmatch(text):
@@ -71,7 +76,10 @@ def read_number(text: str, decimal: str, stated: bool) -> Decimal | None:
 
 
 def any_number(text: str) -> float | None:
-    """The value under whichever decimal mark fits, taking a lone mark for the decimal one."""
+    """Parse a cell under whichever decimal mark fits, taking a lone mark for the decimal one.
+
+    None if it is no number.
+    """
     if text.lower() in _WORDS:
         return float(_WORDS[text.lower()])
     if text[:1] not in NUMERAL_STARTS:

@@ -16,17 +16,22 @@ from cachecomp.store.block import Block
 
 @dataclass(frozen=True, slots=True)
 class Strings:
+    """An Arrow array of strings. An integer index gives a str; a slice or a mask gives Strings."""
+
     array: Any
 
     @staticmethod
     def empty(count: int) -> "Strings":
+        """So many empty texts."""
         return Strings(pa.StringArray.from_buffers(count, pa.py_buffer(bytes(4 * count + 4)), pa.py_buffer(b"")))
 
     def __getitem__(self, rows: int | slice | NDArray[np.bool_]) -> Any:
         if isinstance(rows, np.ndarray):
             bits = pa.py_buffer(np.packbits(rows, bitorder="little"))
             return Strings(self.array.filter(pa.Array.from_buffers(pa.bool_(), len(rows), [None, bits])))
-        return Strings(self.array[rows]) if isinstance(rows, slice) else self.array[rows].as_py()
+        if isinstance(rows, slice):
+            return Strings(self.array[rows])
+        return self.array[rows].as_py()
 
     def tolist(self) -> list[str]:
         return list(self.array.to_pylist())
@@ -43,6 +48,7 @@ class Strings:
         return found[0].as_py() if len(found) else ""
 
     def block(self) -> Block:
+        """The texts as rows of UTF-8 bytes, without a copy."""
         _, offsets, data = self.array.buffers()
         bounds = np.frombuffer(offsets, np.int32, len(self.array) + 1, 4 * self.array.offset).astype(np.int64)
         return Block(np.frombuffer(data, np.uint8)[bounds[0] : bounds[-1]], np.diff(bounds)[:, None])

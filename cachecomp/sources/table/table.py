@@ -12,10 +12,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from cachecomp import tuning
 from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.table.cells import Cells
-from cachecomp.sources.table.fields.classes import CategoryField, ClassField, LabelField, MultilabelField
+from cachecomp.sources.table.fields.categories import CategoryField
 from cachecomp.sources.table.fields.field import SPELLINGS, Fitted, TableField
+from cachecomp.sources.table.fields.labels import ClassField, LabelField, MultilabelField
 from cachecomp.sources.table.fields.numbers import NumberField, PixelField
 from cachecomp.sources.table.fields.texts import TextField, TokenField, Tokenizer
 from cachecomp.sources.table.header import asked, is_pattern
@@ -25,16 +27,16 @@ from cachecomp.sources.table.spec import Category, CsvOptions, FieldSpec, Image,
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
 
-_BLOCK_BYTES = 16 << 20
 _READER_VERSION = 2  # Raise it when the same file and recipe come to give other rows.
 _REMEMBERED_FITS = 64
 _fits: dict[str, Fitted] = {}  # By all that a fit depends on, so that the splits of a recipe share it.
 
 
 class Table:
-    """Statistics, vocabularies and the columns of patterns come from `fit_on`, which may be `split` itself.
+    """One split of a CSV file as fields of arrays.
 
-    The fields in `followed` take their classes from there instead.
+    Statistics, vocabularies and the columns of patterns come from `fit_on`, which may be `split` itself. The fields in
+    `followed` take their classes from there instead.
     """
 
     def __init__(
@@ -68,17 +70,18 @@ class Table:
             identity["fit_split"] = self._fit_digest()
         if self._followed:
             identity["fit_classes"] = _digest(
-                {name: (each.numbers, each.classes) for name, each in self._followed.items()}
+                {name: (numbering.numbers, numbering.classes) for name, numbering in self._followed.items()}
             )
         if self._tokenizers:
             identity["tokenizer"] = _digest({name: found.digest() for name, found in self._tokenizers.items()})
         return identity
 
     def leaves(self) -> dict[str, Leaf | dict[str, Leaf]]:
+        """The kind and dtype of each field. Tokenised text has two members."""
         return {name: _leaf(spec) for name, spec in self._specs.items()}
 
     def fitted(self) -> dict[str, dict[str, Any]]:
-        """JSON data for each field that has any."""
+        """The statistics and vocabularies of each field that has any, as JSON data."""
         return {
             name: {key: copy.deepcopy(value) for key, value in fitted.items() if key != SPELLINGS}
             for name, fitted in self._fitted.items()
@@ -99,7 +102,7 @@ class Table:
         return field
 
     def indices(self) -> Iterator[NDArray[np.int64]]:
-        """The number of each row among the rows of the file, in blocks."""
+        """Yield the number of each row among the rows of the file, in blocks."""
         return self._reader.indices()
 
     def image_paths(self) -> dict[str, list[str]]:
@@ -124,7 +127,7 @@ class Table:
         return self._reader.file.place(int(self._lines[row]))
 
     def estimate(self) -> tuple[int, int]:
-        """Roughly the rows, and the bytes that `blocks` yields, judged by the start of the file."""
+        """Estimate the number of rows, and the bytes that `blocks` yields, from the start of the file."""
         fields = self._fields.values()
         sample, scale = self._reader.sample()
         size = 0
@@ -137,11 +140,13 @@ class Table:
         return round(len(sample) * scale), round(size * scale)
 
     def blocks(self) -> Iterator[dict[str, Block]]:
-        """The rows in file order. Images with a column of paths are left out."""
+        """Yield the rows in file order, as a block for each field. Images with a column of paths are left out."""
         if not (fields := self._fields):
             return
         fitted = self._fitted
-        step = max(1, _BLOCK_BYTES // max(1, sum(field.row_bytes(fitted[name]) for name, field in fields.items())))
+        step = max(
+            1, tuning.TABLE_BLOCK_BYTES // max(1, sum(field.row_bytes(fitted[name]) for name, field in fields.items()))
+        )
         for cells in _read(self._reader, fields.values()):
             for start in range(0, len(cells), step):
                 some = cells if len(cells) <= step else cells[start : start + step]
@@ -153,6 +158,7 @@ class Table:
 
     @cached_property
     def _specs(self) -> dict[str, FieldSpec]:
+        """The fields that this split has, after `omit`."""
         known = self._reader.all_fields
         for name in self._reader.options.omit:
             if name not in known:
@@ -182,6 +188,7 @@ class Table:
 
     @cached_property
     def _fields(self) -> dict[str, TableField]:
+        """The fields that are made from cells, bound to this file's columns."""
         names = {name: self._pattern_names.get(name) or self._reader.names(name) for name in self._specs}
         return {
             name: self._bind(name, self._reader, names[name])
@@ -190,6 +197,7 @@ class Table:
         }
 
     def _bind(self, name: str, reader: CsvReader, names: list[str]) -> TableField:
+        """Create the TableField that reads a field from these columns of a reader's file."""
         bound = name, [reader.layout.header.find(column) for column in names], names
         match spec := self._specs[name]:
             case Number():
@@ -203,17 +211,16 @@ class Table:
             case Image():
                 return PixelField(*bound, spec)
             case Text():
-                return (
-                    TokenField(*bound, self._tokenizers[name], spec.max_length)
-                    if spec.max_length
-                    else TextField(*bound)
-                )
+                if spec.max_length:
+                    return TokenField(*bound, self._tokenizers[name], spec.max_length)
+                return TextField(*bound)
 
     def _fit_digest(self) -> str:
         return _digest(self._fit_reader.digest, _settings(self._fit_reader.options))
 
     @cached_property
     def _fitted(self) -> dict[str, Fitted]:
+        """What each field has learnt. All fields that need it share one pass over the fit split."""
         fitted = {name: field.given() for name, field in self._fields.items()}
         reader = self._fit_reader
         keys = {name: _digest(self._fit_digest(), reader.all_fields, name) for name in self._learning}
@@ -231,13 +238,19 @@ class Table:
 
 
 def _read(reader: CsvReader, fields: Iterable[TableField]) -> Iterator[Cells]:
-    columns: dict[bool, list[int]] = {False: [], True: []}
+    """Make one pass over a file, parsing the columns of these fields."""
+    texts: list[int] = []
+    numbers: list[int] = []
     for field in fields:
-        columns[field.numeric] += field.columns
-    return reader.cells(texts=columns[False], numbers=columns[True])
+        if field.numeric:
+            numbers += field.columns
+        else:
+            texts += field.columns
+    return reader.cells(texts, numbers)
 
 
 def _learns(spec: FieldSpec) -> bool:
+    """Whether a field takes statistics or a vocabulary from the fit split."""
     if isinstance(spec, Number):
         return spec.standardize or spec.missing in ("mean", "median")
     return isinstance(spec, Category) or (isinstance(spec, Label | Multilabel) and spec.classes is None)
@@ -271,7 +284,7 @@ def _image_path(root: str, suffix: str, text: str) -> str:
 
 
 def _settings(options: CsvOptions) -> dict[str, Any]:
-    """Without what a subclass adds, and of the file's name only what tells its form."""
+    """The options that decide which rows a file gives. Of its name, only the suffixes count."""
     settings = {name: getattr(options, name) for name in CsvOptions.__struct_fields__}
     return settings | {"csv": Path(options.csv or "").suffixes}
 

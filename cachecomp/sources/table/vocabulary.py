@@ -13,7 +13,7 @@ _DIGIT = re.compile("[0-9]")
 
 
 def name_of(text: object) -> str:
-    """A class or category, without padding, split accents or the byte-order mark of a joined file."""
+    """The class or category that a cell names: its text without padding, split accents or a byte-order mark."""
     name = unicodedata.normalize("NFC", str(text).removeprefix(BOM).strip())
     return "0.0" if name == "-0.0" else name  # Rounding leaves it.
 
@@ -40,9 +40,11 @@ def _meaning(name: str) -> int | str:
 
 
 def _float_form(name: str) -> str:
-    """Such as ".0", or "" for a name that has none."""
+    """How a whole number was saved as a float, such as ".0" or "e". Empty for any other name."""
     found = _FLOAT_FORM.fullmatch(name)
-    return "" if not found or plain(name) == name else found[2] or "e"
+    if not found or plain(name) == name:
+        return ""
+    return found[2] or "e"
 
 
 class Spellings:
@@ -55,19 +57,19 @@ class Spellings:
                 self._alike[_meaning(name)].append(name)
         duplicates = [alike for alike in self._alike.values() if len(alike) > 1]
         self.mixed: list[str] = []  # Such as 3 and 3.0 among integers, which may be one class or two.
-        if duplicates and all(isinstance(each, int) for each in self._alike):
+        if duplicates and all(isinstance(meaning, int) for meaning in self._alike):
             forms = {_float_form(name) for alike in self._alike.values() for name in alike}
             if len(forms) == 2 and "" in forms:
                 self.mixed = next(
                     (sorted(alike) for alike in duplicates if len(set(map(plain, alike))) < len(alike)), []
                 )
-        words = (each for each in self._alike if isinstance(each, str) and not NUMERAL.fullmatch(each))
+        words = (word for word in self._alike if isinstance(word, str) and not NUMERAL.fullmatch(word))
         self.are_codes = bool(duplicates) or any(
             map(_DIGIT.search, words)
         )  # Every character counts, as in E11 and 250.0.
 
     def alike(self, name: str) -> list[str]:
-        """Those that spell the same number."""
+        """The names that spell the same number as this one."""
         return self._alike.get(_meaning(name), [])
 
     def shown(self, name: str) -> str:
@@ -76,14 +78,14 @@ class Spellings:
 
 
 def two_spellings(other: str, remedy: str = "") -> str:
-    """The problem with a cell that may or may not mean `other`."""
+    """The message for a cell that may or may not mean `other`."""
     return f"may be {quoted(other)} saved in another form, or a code of its own. Spell one class in one way{remedy}."
 
 
 class Vocabulary:
     """Finds the number of a class by its spelling in another file.
 
-    `listed` integers are the recipe's word that 3 and 3.0 are one class. `padded` names, such as those of folders
+    If the recipe `listed` integers, then 3 and 3.0 are one class. `padded` names, such as those of folders
     that are meant to sort, also answer to their values.
     """
 
@@ -93,7 +95,10 @@ class Vocabulary:
         self._listed, self._padded = listed, padded
 
     def find(self, name: str, column: Callable[[], Spellings]) -> int | None:
-        """None for an unknown class, and a ValueError for a doubtful one. `column` gives the names around `name`."""
+        """Look up a class's number. Returns None for an unknown class, and raises a ValueError for a doubtful one.
+
+        `column` gives all names in the column that `name` is from.
+        """
         if name in self.numbers:
             return self.numbers[name]
         alike = self.spellings.alike(name)
@@ -110,6 +115,7 @@ class Vocabulary:
         return self.numbers[alike[0]]
 
     def _may_be_saved_as(self, known: str, name: str) -> bool:
+        """Whether saving a file could have turned the name `known` into `name`."""
         if plain(known) != plain(name) and not (self._padded and plain(name) == str(integer(known))):
             return False
         first, second = _float_form(known), _float_form(name)

@@ -19,7 +19,7 @@ def _number(name: str) -> Decimal | None:
 
 
 class Condition:
-    """The values that one column may have. `names` gives all that the column holds, and may take a pass."""
+    """The values that `where` allows in one column. `names` gives all that the column holds, and may take a pass."""
 
     def __init__(self, values: Sequence[Value], names: Callable[[], Collection[str]]) -> None:
         self._names = names
@@ -34,6 +34,7 @@ class Condition:
         self.seen: set[str] = set()
 
     def test(self, text: str) -> bool:
+        """Whether a cell has one of the values. Those that occur are struck from `unmet`."""
         name = name_of(text)
         if len(self.seen) < _MOST_SUGGESTIONS:
             self.seen.add(name)
@@ -65,8 +66,9 @@ class Condition:
         )
 
     def _spellings_of(self, name: str) -> list[str]:
+        """All spellings that the column has of this number."""
         if self._spellings is None:
             self._spellings = defaultdict(list)
-            for each in sorted(self._names()):
-                self._spellings[_number(each)].append(each)
+            for spelling in sorted(self._names()):
+                self._spellings[_number(spelling)].append(spelling)
         return self._spellings[_number(name)]

@@ -69,8 +69,8 @@ class DraftFields:
         spelt_twice = [column for column in quantities if column.two_spellings]
         for column in spelt_twice[:_MOST_LISTED_COLUMNS]:
             self.warnings.append(
-                f"The column {flow(column.name)} is read as quantities, so {flow(list(column.two_spellings or ()))} are the "
-                "same. If they are codes, use `type: category` or `type: label`."
+                f"The column {flow(column.name)} is read as quantities, so {flow(list(column.two_spellings or ()))} "
+                "are the same. If they are codes, use `type: category` or `type: label`."
             )
         if more := [column.name for column in spelt_twice[_MOST_LISTED_COLUMNS:]]:
             self.warnings.append(f"These columns, too, spell a number in two ways: {flow(more)}")

@@ -4,7 +4,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from cachecomp.sources.table import Table, chunks
+from cachecomp import tuning
+from cachecomp.sources.table import Table
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec
 
 
@@ -50,5 +51,5 @@ def tables(tmp_path):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """Cuts even a small file into many pieces."""
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 48)
+    """Cuts even a small file into many chunks."""
+    monkeypatch.setattr(tuning, "CSV_CHUNK_BYTES", 48)

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cachecomp import tuning
 from cachecomp.errors import CacheError
-from cachecomp.sources.table import chunks
 from cachecomp.sources.table.fields import statistics
 
 
@@ -116,7 +116,7 @@ def test_statistics_do_not_depend_on_how_the_file_is_cut(tables, monkeypatch):
     body = "".join(",".join(map(repr, row)) + "\n" for row in values.tolist())
     field, fits = {"x": {"type": "number", "columns": "*", "standardize": True}}, []
     for size, end in ((1 << 22, "\n"), (300_000, "\r\n")):
-        monkeypatch.setattr(chunks, "CHUNK_BYTES", size)
+        monkeypatch.setattr(tuning, "CSV_CHUNK_BYTES", size)
         tables.write(body.replace("\n", end))
         fits.append(tables.open(field, names=[f"c{i}" for i in range(40)]).fitted()["x"])
     assert fits[0] == fits[1]

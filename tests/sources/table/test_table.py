@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 
+from cachecomp import tuning
 from cachecomp.errors import CacheError
 from cachecomp.sources.table import table as table_module
 from cachecomp.sources.table.reader import CsvReader
@@ -118,7 +119,7 @@ def test_the_estimate_is_near_without_a_pass(tables, passes):
 
 
 def test_blocks_stay_small_when_rows_grow_large(tables, monkeypatch):
-    monkeypatch.setattr(table_module, "_BLOCK_BYTES", 4000)
+    monkeypatch.setattr(tuning, "TABLE_BLOCK_BYTES", 4000)
     tables.write("a,b\n" + "".join(f"{i},{i}\n" for i in range(100)))
     blocks = list(tables.open({"tags": {"type": "multilabel", "column": "a"}}).blocks())
     assert [block["tags"].data.nbytes for block in blocks] == [4000] * 10

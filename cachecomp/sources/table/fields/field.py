@@ -11,9 +11,13 @@ SPELLINGS = "spellings"  # The key for the names of a vocabulary as the fit spli
 
 
 class Fit(Protocol):
-    def add(self, cells: Cells) -> None: ...
+    """Learns a field's statistics or vocabulary during one pass over the fit split."""
 
-    def result(self) -> Fitted: ...
+    def add(self, cells: Cells) -> None:
+        """Take in some rows."""
+
+    def result(self) -> Fitted:
+        """Return what was learnt from all rows."""
 
 
 class TableField:
@@ -25,11 +29,11 @@ class TableField:
         self.name, self.columns, self.names = name, list(columns), list(names)
 
     def fit(self) -> Fit:
-        """What learns from the rows of the fit split, for a field whose spec needs it."""
+        """Create the object that learns from the fit split. It is called only if the field's spec needs that."""
         raise NotImplementedError
 
     def given(self) -> Fitted:
-        """What is known without that."""
+        """The fitted values that the recipe gives, which need no pass."""
         return {}
 
     def row_bytes(self, fitted: Fitted) -> int:
@@ -37,4 +41,5 @@ class TableField:
         return 0
 
     def blocks(self, cells: Cells, fitted: Fitted) -> dict[str, Block]:
+        """Convert some rows into a block for each of the field's stored arrays, by name."""
         raise NotImplementedError

@@ -19,6 +19,8 @@ from cachecomp.store.block import Block
 
 
 class NumberField(TableField):
+    """Converts numeric columns to a dtype, filling missing values and standardizing as the spec says."""
+
     numeric = True
     if_missing = "is a missing value. Fill it in, or give the field `missing`: mean, median, nan or a number."
     if_unfit = "Correct the cell, or give the field another `dtype`."
@@ -26,7 +28,10 @@ class NumberField(TableField):
     def __init__(self, name: str, columns: Sequence[int], names: Sequence[str], spec: Number) -> None:
         super().__init__(name, columns, names)
         self.spec, self.dtype = spec, np.dtype(spec.dtype)
-        self.shape = spec.shape if spec.shape is not None else (len(columns),) if spec.column is None else ()
+        if spec.shape is not None:
+            self.shape = spec.shape
+        else:
+            self.shape = (len(columns),) if spec.column is None else ()
         if math.prod(self.shape) != len(columns):
             raise CacheError(
                 f"Field {name!r}: `shape` {list(self.shape)} holds {math.prod(self.shape)} values, but the field has "
@@ -35,10 +40,10 @@ class NumberField(TableField):
         self.constant = None if isinstance(spec.missing, str) or math.isnan(spec.missing) else spec.missing
         if self.dtype.kind == "f":
             self.low, self.high = float(np.finfo(self.dtype).min), float(np.finfo(self.dtype).max)
+        elif self.dtype.kind == "b":
+            self.low, self.high = 0, 1
         else:
-            self.low, self.high = (
-                (0, 1) if self.dtype.kind == "b" else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
-            )
+            self.low, self.high = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
         if self.constant is not None and not spec.standardize and not self.low <= self.constant <= self.high:
             raise CacheError(f"Field {name!r}: `missing: {self.constant}` does not fit {self.dtype}.")
 
@@ -46,7 +51,9 @@ class NumberField(TableField):
         return _NumberFit(self)
 
     def given(self) -> Fitted:
-        return {"columns": self.names} | ({} if self.constant is None else {"fill": [self.constant] * len(self.names)})
+        if self.constant is None:
+            return {"columns": self.names}
+        return {"columns": self.names, "fill": [self.constant] * len(self.names)}
 
     def row_bytes(self, fitted: Fitted) -> int:
         return len(self.columns) * self.dtype.itemsize
@@ -56,7 +63,7 @@ class NumberField(TableField):
         return {self.name: Block(rows.reshape(len(cells), *self.shape))}
 
     def floats(self, cells: Cells) -> Floats:
-        """(columns, rows), with NaN for what is missing."""
+        """The cells as floats in an array of (columns, rows), with NaN for what is missing."""
         values = np.stack([cells.numbers[column] for column in self.columns])
         for index, column in enumerate(self.columns):
             if column in cells.unparsed:
@@ -77,6 +84,7 @@ class NumberField(TableField):
         return float(number)
 
     def _rounded(self, cells: Cells, fitted: Fitted) -> NDArray[Any]:
+        """The rows in a float dtype, filled and standardized. Overflow is an error."""
         values = self.floats(cells)
         if "fill" in fitted:
             values = np.where(np.isnan(values), np.array(fitted["fill"], np.float64)[:, None], values)
@@ -90,6 +98,7 @@ class NumberField(TableField):
         return rows
 
     def _whole(self, cells: Cells) -> NDArray[Any]:
+        """The rows in an integer dtype, exactly. A fraction or an overflow is an error."""
         values = np.stack([cells.numbers[column] for column in self.columns])
         odd = [(index, column) for index, column in enumerate(self.columns) if column in cells.unparsed]
         if odd:
@@ -115,6 +124,7 @@ class NumberField(TableField):
         return int(number)
 
     def _refuse(self, cells: Cells, unfit: NDArray[np.bool_]) -> None:
+        """Raise for the first cell that the mask of (columns, rows) marks."""
         if unfit.any():
             row, index = np.argwhere(unfit.T)[0]
             raise cells.error(row, self.columns[index], self._unfit())
@@ -126,6 +136,8 @@ class NumberField(TableField):
 
 
 class _NumberFit:
+    """Learns the fill values, means and standard deviations of a NumberField."""
+
     def __init__(self, field: NumberField) -> None:
         self.field, self.moments = field, Moments(len(field.columns))
         self.medians = Medians() if field.spec.missing == "median" else None
@@ -163,6 +175,8 @@ class _NumberFit:
 
 
 class PixelField(NumberField):
+    """Converts columns of bytes to a planar image."""
+
     if_missing = "is a missing pixel. Fill it in."
     if_unfit = "For other pixel values, use `type: number` with a `shape`."
 

@@ -14,7 +14,10 @@ _SIGN = np.uint64(1 << 63)
 
 
 class Moments:
-    """Adds up runs of a fixed length, so that the last digits do not depend on how the file was cut into pieces."""
+    """The running count, mean, variance and range of several columns.
+
+    It adds up runs of a fixed length, so that the last digits do not depend on how the file was cut into blocks.
+    """
 
     def __init__(self, width: int) -> None:
         self.rows = 0
@@ -26,6 +29,7 @@ class Moments:
         self._waiting: Floats = np.empty((width, 0))
 
     def add(self, columns: Floats) -> None:
+        """Take in an array of (columns, rows)."""
         self.rows += columns.shape[1]
         columns = np.concatenate([self._waiting, columns], axis=1)
         whole = columns.shape[1] - columns.shape[1] % self._run
@@ -34,6 +38,7 @@ class Moments:
         self._waiting = columns[:, whole:].copy()
 
     def finish(self) -> None:
+        """Take in the last rows, which fill no run."""
         if self._waiting.size:
             self._add_run(self._waiting)
 
@@ -49,6 +54,7 @@ class Moments:
         self._merge(count, mean, squares, np.fmin.reduce(run, axis=1), np.fmax.reduce(run, axis=1))
 
     def _merge(self, count: Floats, mean: Floats, squares: Floats, low: Floats, high: Floats) -> None:
+        """Combine the moments of more rows with those so far, by Chan's formula."""
         share = count / np.maximum(self.count + count, 1)
         with np.errstate(over="ignore", invalid="ignore"):
             step = mean - self.mean
@@ -61,7 +67,10 @@ class Moments:
 
 
 class Medians:
-    """Keeps the values in a scratch file, and narrows down on the middle ones by their leading bits."""
+    """Exact medians of several columns.
+
+    It keeps the values in a scratch file, and finds the middle ones by radix selection.
+    """
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -71,15 +80,17 @@ class Medians:
         self._file.close()
 
     def add(self, columns: Floats) -> None:
+        """Take in an array of (columns, rows)."""
         self._runs.append((self._file.tell(), columns.shape[1]))
         self._file.write(np.ascontiguousarray(columns).data)
 
     def median(self, column: int, count: int) -> float:
-        """`count` is how many values the column has."""
+        """The median of a column that has `count` values."""
         lower = self._ranked(column, count, (count - 1) // 2)
         return lower if count % 2 else lower / 2 + self._ranked(column, count, count // 2) / 2
 
     def _ranked(self, column: int, count: int, rank: int) -> float:
+        """The value at this rank in a column. Each pass fixes 16 more leading bits, until the rest can be sorted."""
         prefix, known = 0, 0
         while count > _SORTED_AT_ONCE and known < 64:
             counts = np.zeros(1 << 16, np.int64)

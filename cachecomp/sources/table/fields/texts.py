@@ -17,7 +17,7 @@ _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
 
 
 class Tokenizer:
-    """A tokenizer.json, a folder that holds one, or a name on the Hugging Face Hub."""
+    """A recipe's `tokenizer`: a tokenizer.json, a folder that holds one, or a name on the Hugging Face Hub."""
 
     def __init__(self, source: str, folder: Path) -> None:
         self._source, self._path = source, folder / Path(source).expanduser()
@@ -33,11 +33,11 @@ class Tokenizer:
             raise CacheError(f"Cannot read the tokenizer {path}: {error.strerror}.") from error
 
     def digest(self) -> str:
-        """Of the file, and of the release of the library that applies it."""
+        """A hash of the tokenizer's file, and of the release of the library that applies it."""
         return xxhash.xxh3_128_hexdigest(self._json + _library().__version__.encode())
 
     def compile(self, length: int) -> Any:
-        """It cuts and pads every text to `length`."""
+        """Load the tokenizer, set to cut and pad every text to `length`."""
         tokenizers = _library()
         try:
             tokenizer = tokenizers.Tokenizer.from_str(self._json.decode("utf-8-sig"))
@@ -72,11 +72,15 @@ def _from_hub(name: str) -> bytes:
 
 
 class TextField(TableField):
+    """Stores a column's texts as they are."""
+
     def blocks(self, cells: Cells, fitted: Fitted) -> dict[str, Block]:
         return {self.name: cells.texts[self.columns[0]].block()}
 
 
 class TokenField(TableField):
+    """Stores a column's texts as token ids and an attention mask, both of a fixed length."""
+
     def __init__(self, name: str, columns: Sequence[int], names: Sequence[str], tokenizer: Tokenizer, length: int):
         super().__init__(name, columns, names)
         self._compiled, self._length = tokenizer.compile(length), length
@@ -88,7 +92,7 @@ class TokenField(TableField):
         try:
             encodings = self._compiled.encode_batch(cells.texts[self.columns[0]].tolist())
         except ValueError:
-            cells.map(self.columns[0], self._encode)
+            cells.map(self.columns[0], self._encode)  # Finds the cell at fault, and raises with its line.
             raise
         ids = np.stack([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
         mask = np.stack([np.from_dlpack(encoding.attention_mask_dlpack) for encoding in encodings])
