@@ -85,7 +85,7 @@ def manifest_of(root):
     return json.loads((root / "manifest.json").read_text())
 
 
-def sealed_json(manifest):
+def checksummed_json(manifest):
     """With a checksum as docs/format.md describes it."""
     body = json.dumps({key: value for key, value in manifest.items() if key != "checksum"}, indent=1)[2:].encode()
     return b'{\n "checksum": "%s",\n%s' % (xxhash.xxh3_128_hexdigest(body).encode(), body)
@@ -94,7 +94,7 @@ def sealed_json(manifest):
 def write_manifest(root, manifest):
     """Both copies, as a writer who meant it would."""
     for folder in (folder_of(root), root):
-        (folder / "manifest.json").write_bytes(sealed_json(manifest))
+        (folder / "manifest.json").write_bytes(checksummed_json(manifest))
 
 
 def folder_of(root):

@@ -17,9 +17,9 @@ def init(path: str, output: str | None, force: bool, label: str | None, encoding
     """Write a commented recipe for PATH, a folder of images or a CSV file."""
     from cachecomp.tools.draft import write_recipe
 
-    recipe, page = write_recipe(path, output, force=force, label=label, encoding=encoding)
-    for warning in page.warnings:
+    recipe, writer = write_recipe(path, output, force=force, label=label, encoding=encoding)
+    for warning in writer.warnings:
         click.echo(warning, err=True)
-    if page.obstacle:
-        raise CacheError(f"Wrote {recipe}, but it does not build yet: {page.obstacle}")
+    if writer.build_error:
+        raise CacheError(f"Wrote {recipe}, but it does not build yet: {writer.build_error}")
     click.echo(f"Wrote {recipe}. Look it over, then run: cachecomp build {shlex.quote(str(recipe))}")

@@ -20,7 +20,7 @@ from cachecomp.compiler.scan import Snapshot
 from cachecomp.compiler.shard_group import ShardGroup
 from cachecomp.compiler.streamed import WrittenField
 from cachecomp.errors import CacheError
-from cachecomp.store import sealed
+from cachecomp.store import checksummed
 from cachecomp.store.assembly import Assembly
 from cachecomp.store.block import Block
 from cachecomp.store.generation import Generation
@@ -44,7 +44,7 @@ def add_generation(snapshot: Snapshot, result: BuildResult, published: Manifest 
     # The previous generation may be one that a stopped build never committed.
     manifest = _assemble(snapshot, result, assembly, published or (previous.manifest if previous else None))
     refuse_loss(snapshot, manifest.rows)
-    if what := sealed.excess(manifest.to_json()):
+    if what := checksummed.excess(manifest.to_json()):
         raise CacheError(
             f"The manifest of {snapshot.where} would be one that {what}, with "
             f"{counted(len(manifest.skipped), 'skipped sample')} and {counted(len(manifest.shards), 'shard')}. Take "

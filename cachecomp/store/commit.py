@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from cachecomp.errors import CacheError
-from cachecomp.store import sealed, splits, twins
+from cachecomp.store import checksummed, manifest_copies, splits
 from cachecomp.store.files import READ_ONLY, Files
 from cachecomp.store.manifest import Manifest
 from cachecomp.store.output import locked
@@ -29,7 +29,7 @@ def commit(manifests: Mapping[Target, Manifest], is_recipe: bool) -> list[str]:
         else:
             needs_record = _has_record(first.files)  # A damaged one would keep readers from this cache.
         if not needs_record:
-            if twins.valid_root_copy(first.files) != manifests[first]:
+            if manifest_copies.valid_root_copy(first.files) != manifests[first]:
                 first.require_writable()
                 first.publish(manifests[first])
             return []
@@ -47,7 +47,7 @@ def _commit_by_record(manifests: Mapping[Target, Manifest], others: Mapping[str,
     old = splits.valid_record(files)
     known = old.labels if old else {}
     committed = old.committed if old else {}
-    roots = {target: twins.valid_root_copy(target.files) for target in manifests}
+    roots = {target: manifest_copies.valid_root_copy(target.files) for target in manifests}
     now = {target.files.name: splits.labels_of(manifest) for target, manifest in manifests.items()}
     labels = {name: known[name] for name in known if name not in now}
     if is_recipe:
@@ -61,12 +61,14 @@ def _commit_by_record(manifests: Mapping[Target, Manifest], others: Mapping[str,
     if is_new_commit:
         for target in lagging:
             target.require_writable()
-        folder.write(splits.RECORD, sealed.encode(SplitsRecord(labels=labels, committed=settled.committed | names)))
+        folder.write(
+            splits.RECORD, checksummed.encode(SplitsRecord(labels=labels, committed=settled.committed | names))
+        )
     try:
         for target, manifest in lagging.items():
             target.publish(manifest)
         if is_new_commit or settled != old:
-            folder.write(splits.RECORD, sealed.encode(settled))
+            folder.write(splits.RECORD, checksummed.encode(settled))
     except OSError as error:  # A read-only output is as readers need it already.
         if is_new_commit or not (isinstance(error, PermissionError) or error.errno in READ_ONLY):
             raise
@@ -87,6 +89,6 @@ def _others(split: Files, names: Collection[str]) -> dict[str, Labels]:
     with contextlib.suppress(PermissionError):
         for name in parent.folders():
             with contextlib.suppress(CacheError, PermissionError):
-                if name not in names and (manifest := twins.valid_root_copy(parent.relative(name))):
+                if name not in names and (manifest := manifest_copies.valid_root_copy(parent.relative(name))):
                     others[name] = splits.labels_of(manifest)
     return others

@@ -32,7 +32,7 @@ def try_lock(descriptor: int, exclusive: bool) -> bool:
     return True
 
 
-def hold(root: Path, manifest: Manifest | None) -> "Generation | None":
+def try_open(root: Path, manifest: Manifest | None) -> "Generation | None":
     """Open the manifest's generation, or return None if it is gone."""
     with contextlib.suppress(CacheError):
         return Generation(root, manifest) if manifest else None

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from cachecomp.store import sealed
+from cachecomp.store import checksummed
+from cachecomp.store.checksummed import NewerFormat
 from cachecomp.store.files import Damaged
 from cachecomp.store.leaf import DTYPES, Leaf
-from cachecomp.store.sealed import NewerFormat
 from cachecomp.store.structure import Key, Node, field_names
 
 FORMAT_VERSION = 2
@@ -92,7 +92,7 @@ class Provenance(Record, frozen=True, kw_only=True):
     warned: Count = msgspec.field(default=0, name="rotated")
 
 
-class Manifest(sealed.Checksummed, frozen=True, kw_only=True):
+class Manifest(checksummed.Checksummed, frozen=True, kw_only=True):
     """The contents of manifest.json."""
 
     format_version: int
@@ -129,7 +129,7 @@ class Manifest(sealed.Checksummed, frozen=True, kw_only=True):
         return field.rows or self.rows
 
     def to_json(self) -> bytes:
-        return sealed.encode(self, with_checksum=self.format_version > 1)
+        return checksummed.encode(self, with_checksum=self.format_version > 1)
 
 
 class VersionInfo(msgspec.Struct):
@@ -141,8 +141,8 @@ class VersionInfo(msgspec.Struct):
 
 def read_version(data: bytes, place: Path | str) -> VersionInfo:
     """Decode only a manifest's version and generation, which works on those of newer releases too."""
-    sealed.check_limits(data, place)
-    return sealed.decode(data, VersionInfo, place)
+    checksummed.check_limits(data, place)
+    return checksummed.decode(data, VersionInfo, place)
 
 
 def is_name(text: str) -> bool:
@@ -158,9 +158,9 @@ def parse(data: bytes, place: Path | str) -> Manifest:
     version = read_version(data, place).format_version
     if version > FORMAT_VERSION:
         raise NewerFormat.at(place, f"it has format version {version}, and this one reads up to {FORMAT_VERSION}")
-    if version != 1 and not sealed.has_valid_checksum(data):
+    if version != 1 and not checksummed.has_valid_checksum(data):
         raise Damaged.at(place, "fails its checksum")
-    manifest = sealed.decode(data, Manifest, place)
+    manifest = checksummed.decode(data, Manifest, place)
     if version > 1 and (unknown := _unknown(manifest)):
         raise NewerFormat.at(place, f"it has {unknown[:100]}")
     try:

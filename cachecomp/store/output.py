@@ -10,9 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from cachecomp.errors import CacheError
-from cachecomp.store import splits, twins
+from cachecomp.store import manifest_copies, splits
 from cachecomp.store.files import GENERATIONS, PARTIAL, READ_ONLY, WORK, LocalFiles, flush, make_way, read_note
-from cachecomp.store.generation import Generation, hold, try_lock
+from cachecomp.store.generation import Generation, try_lock, try_open
 from cachecomp.store.manifest import MANIFEST, Manifest, parse
 from cachecomp.store.zarr import metadata_paths
 
@@ -22,7 +22,7 @@ _LATEST = f"{WORK}/latest"  # The name of the generation that was added last, wh
 
 def is_cache(folder: Path) -> bool:
     """Whether cachecomp has written, or begun to write, a cache here."""
-    return (folder / WORK).is_dir() or twins.holds_manifest(LocalFiles(folder))
+    return (folder / WORK).is_dir() or manifest_copies.holds_manifest(LocalFiles(folder))
 
 
 def refuse_foreign(folder: Path, ours: Callable[[Path], bool] = lambda entry: False) -> None:
@@ -60,7 +60,7 @@ class Output:
 
     def published(self) -> Manifest | None:
         """The manifest of the current generation, or None if it is missing or damaged."""
-        return twins.valid_root_copy(self.files)
+        return manifest_copies.valid_root_copy(self.files)
 
     def latest(self) -> str:
         """The name of the generation that was added last, whether it was committed or not."""
@@ -71,7 +71,7 @@ class Output:
         manifest = self.start or self.published()
         if manifest and manifest.compression:
             return None
-        return hold(self.root, manifest)
+        return try_open(self.root, manifest)
 
     @contextlib.contextmanager
     def lock(self, on_wait: Callable[[], None]) -> Iterator[None]:
@@ -122,11 +122,11 @@ class Output:
 
     def restore_generation_copy(self, manifest: Manifest) -> None:
         """Restore a generation's own manifest. It is written in place, since its readers hold their locks on it."""
-        path = self.root / twins.generation_copy_path(manifest.generation)
+        path = self.root / manifest_copies.generation_copy_path(manifest.generation)
         if (
             path.parent.is_dir()
             and path.parent.resolve() == path.parent
-            and not twins.has_generation_copy(self.files, manifest)
+            and not manifest_copies.has_generation_copy(self.files, manifest)
         ):
             make_way(path)
             path.write_bytes(manifest.to_json())
@@ -154,7 +154,7 @@ class Output:
             if folder.is_symlink():
                 continue
             with contextlib.suppress(CacheError, OSError):
-                if manifest := twins.read_generation_copy(self.files, name):
+                if manifest := manifest_copies.read_generation_copy(self.files, name):
                     _remove_if_unread(folder, manifest)
             if not (folder / MANIFEST).exists():
                 for empty, _, _ in os.walk(folder, topdown=False):

@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 
 from cachecomp.errors import CacheError
-from cachecomp.store import integrity, twins
+from cachecomp.store import integrity, manifest_copies
 from cachecomp.store.assembly import link
 from cachecomp.store.files import GENERATIONS, PARTIAL, WORK, Damaged, LocalFiles, read_note
-from cachecomp.store.generation import Generation, hold
+from cachecomp.store.generation import Generation, try_open
 from cachecomp.store.location import Location, copy_of
 from cachecomp.store.manifest import MANIFEST, Manifest, Shard
 from cachecomp.store.output import Output
@@ -88,10 +88,10 @@ def _earlier(where: Location, name: str, current: Manifest) -> Generation:
     """Open a generation that has been replaced, but that a reader has kept from being deleted."""
     roots = [where, copy_of(where)] if isinstance(where, Path) else [copy_of(where)]
     for root in roots:
-        manifest = twins.read_generation_copy(LocalFiles(root), name)
+        manifest = manifest_copies.read_generation_copy(LocalFiles(root), name)
         # A cache that was deleted and built anew has another origin.
         if manifest and not manifest.compression and current.origin in (None, manifest.origin or name):
-            generation = hold(root, manifest)
+            generation = try_open(root, manifest)
             if generation:
                 return _located(generation, where)
     raise CacheError(f"{where} was rebuilt since this Cache was pickled. Open it again.")
@@ -106,7 +106,7 @@ def _located(generation: Generation, where: Location) -> Generation:
 def _fetched(where: Location, manifest: Manifest) -> Generation:
     """Open the local copy of a generation, after fetching whatever it lacks."""
     copy, plain = Output(copy_of(where)), uncompressed(manifest)
-    ready = hold(copy.root, plain)  # Without the lock, which a build may hold for hours.
+    ready = try_open(copy.root, plain)  # Without the lock, which a build may hold for hours.
     if ready and copy.published() == plain and not integrity.touched(ready):
         _remove_stale(copy, plain.generation)
         return ready
@@ -144,8 +144,8 @@ def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[
     plain = uncompressed(manifest)
     kept = set()  # The paths of the shards that the copy has already.
     # With the same name, it is the same generation, even if a build stopped before it published it here.
-    local = hold(copy.root, plain) if twins.has_generation_copy(copy.files, plain) else None
-    local = local or hold(copy.root, copy.published())
+    local = try_open(copy.root, plain) if manifest_copies.has_generation_copy(copy.files, plain) else None
+    local = local or try_open(copy.root, copy.published())
     if local:
         touched = integrity.touched(local)
         bad = {shard.path for shard in integrity.damaged(local, touched)}

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from cachecomp.errors import CacheError
-from cachecomp.store import splits, twins, zarr
+from cachecomp.store import manifest_copies, splits, zarr
 from cachecomp.store.files import GENERATIONS, PARTIAL, WORK, read_note
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location
@@ -76,9 +76,9 @@ class Destination(Target):
             with contextlib.suppress(PermissionError):
                 self.publish(committed)
             return committed
-        manifest = twins.valid_root_copy(self.files)
+        manifest = manifest_copies.valid_root_copy(self.files)
         if manifest is None and self._remote.fs.exists(f"{self._remote.root}/{MANIFEST}"):
-            return twins.recover_manifest(self.files, self.output.latest())
+            return manifest_copies.recover_manifest(self.files, self.output.latest())
         return manifest
 
     def _begin(self) -> None:
@@ -89,7 +89,7 @@ class Destination(Target):
         self.require_writable()
         claim = read_note(copy.root / _CLAIM, _CLAIM_BYTES)
         if claim and claim == remote.read_note(_CLAIM, _CLAIM_BYTES) and not (copy.root / MANIFEST).exists():
-            copy.start = twins.read_generation_copy(copy.files, copy.latest())
+            copy.start = manifest_copies.read_generation_copy(copy.files, copy.latest())
             return
         copy.forget()
         claim = uuid.uuid4().hex.encode()
@@ -129,8 +129,8 @@ class Destination(Target):
         manifest = msgspec.structs.replace(generation.manifest, compression=self._compression)
         with self.failing_clearly():
             # First, so that what an interrupted upload leaves can be told from other people's files.
-            if not twins.has_generation_copy(self.files, manifest):
-                self.files.write(twins.generation_copy_path(manifest.generation), manifest.to_json())
+            if not manifest_copies.has_generation_copy(self.files, manifest):
+                self.files.write(manifest_copies.generation_copy_path(manifest.generation), manifest.to_json())
             there = self._remote.signatures(manifest.generation)
             sent = self._store_shards(generation, manifest, set(there))
             changed = changed_files(self.output, there)
@@ -187,6 +187,6 @@ class Destination(Target):
     def _remove(self, name: str) -> None:
         """Delete a generation at the remote, if that is possible."""
         with contextlib.suppress(CacheError, OSError):
-            if manifest := twins.read_generation_copy(self.files, name):
+            if manifest := manifest_copies.read_generation_copy(self.files, name):
                 paths = [*(shard.path for shard in manifest.shards), *zarr.metadata_paths(manifest), MANIFEST]
                 self._remote.fs.rm([self._remote.path(name, path) for path in paths])

@@ -12,10 +12,10 @@ import msgspec
 import xxhash
 
 from cachecomp.errors import CacheError
-from cachecomp.store import sealed
+from cachecomp.store import checksummed
 from cachecomp.store.files import GENERATIONS, Damaged, Files, LocalFiles
 from cachecomp.store.manifest import MANIFEST, Manifest
-from cachecomp.store.twins import read_current, read_generation_copy
+from cachecomp.store.manifest_copies import read_current, read_generation_copy
 
 FOLDER = ".cachecomp-splits"
 RECORD = "splits.json"
@@ -23,7 +23,7 @@ _MOST_BYTES = 64 << 20
 Labels = dict[str, str]  # A digest of the class numbers, and of what each of a table's fields was fitted to.
 
 
-class SplitsRecord(sealed.Checksummed, frozen=True, kw_only=True):
+class SplitsRecord(checksummed.Checksummed, frozen=True, kw_only=True):
     """The contents of splits.json."""
 
     labels: dict[str, Labels]  # By split.
@@ -44,10 +44,10 @@ def read_record(split: Files) -> SplitsRecord | None:
         return None
     if data is None:
         return None
-    if not sealed.has_valid_checksum(data):
+    if not checksummed.has_valid_checksum(data):
         raise Damaged.at(folder.place(RECORD), "fails its checksum")
-    sealed.check_limits(data, folder.place(RECORD))
-    return msgspec.structs.replace(sealed.decode(data, SplitsRecord, folder.place(RECORD)), checksum=None)
+    checksummed.check_limits(data, folder.place(RECORD))
+    return msgspec.structs.replace(checksummed.decode(data, SplitsRecord, folder.place(RECORD)), checksum=None)
 
 
 def valid_record(split: Files) -> SplitsRecord | None:

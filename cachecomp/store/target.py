@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cachecomp.errors import CacheError
-from cachecomp.store import integrity, splits, twins
+from cachecomp.store import integrity, manifest_copies, splits
 from cachecomp.store.files import Files, LocalFiles
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location
@@ -42,7 +42,7 @@ class Target:
             output.publish(committed)
         published = committed or output.published()
         if published is None:
-            output.start = twins.recover_manifest(output.files, output.latest())
+            output.start = manifest_copies.recover_manifest(output.files, output.latest())
         elif output.writable:
             output.restore_generation_copy(published)
             output.start = self._uncommitted(published) or published
@@ -52,7 +52,7 @@ class Target:
     def _uncommitted(self, published: Manifest) -> Manifest | None:
         """The manifest of a generation that a stopped build had finished but not published, if there is one."""
         name = self.output.latest()
-        latest = twins.read_generation_copy(self.output.files, name) if name != published.generation else None
+        latest = manifest_copies.read_generation_copy(self.output.files, name) if name != published.generation else None
         return latest if latest and latest.replaces == published.generation else None
 
     def published(self) -> Manifest | None:

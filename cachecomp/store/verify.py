@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from cachecomp.store import integrity, twins, zarr
+from cachecomp.store import integrity, manifest_copies, zarr
 from cachecomp.store.files import LocalFiles
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location
@@ -22,7 +22,7 @@ def verify(where: Location) -> tuple[Manifest, list[str]]:
     manifest = existing_manifest(where)
     if isinstance(where, Path) and not manifest.compression:
         generation = Generation(where, manifest)
-        has_generation_copy = twins.has_generation_copy(LocalFiles(where), manifest)
+        has_generation_copy = manifest_copies.has_generation_copy(LocalFiles(where), manifest)
         shards = integrity.damaged(generation, manifest.shards)
         if shards:
             integrity.note_intact(generation, but=shards)
@@ -30,7 +30,7 @@ def verify(where: Location) -> tuple[Manifest, list[str]]:
     else:
         remote = Remote(where)
         with remote.failing_clearly():
-            has_generation_copy = twins.has_generation_copy(remote.files, manifest)
+            has_generation_copy = manifest_copies.has_generation_copy(remote.files, manifest)
             found, sizes = damaged_at(remote, manifest, {shard.path for shard in manifest.shards})
             found += damaged_metadata_at(remote, manifest, zarr.metadata(manifest, lambda shard: sizes.get(shard.path)))
         if found:

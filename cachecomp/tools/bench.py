@@ -21,9 +21,9 @@ from cachecomp.recipe.recipe import Recipe
 from cachecomp.recipe.sources import RecipeSources
 from cachecomp.steps import rng
 from cachecomp.store.location import Location
+from cachecomp.store.manifest_copies import holds_manifest
 from cachecomp.store.output import Output, is_cache
 from cachecomp.store.remote import Remote
-from cachecomp.store.twins import holds_manifest
 from cachecomp.text import counted, duration
 from cachecomp.tools.plain import plain_dataset
 from cachecomp.tools.timing import Comparison, Rate, compare

@@ -21,7 +21,7 @@ from cachecomp.steps.step import Step
 from cachecomp.store.leaf import encode
 from cachecomp.text import counted, shape_text
 from cachecomp.tools.pixels import channels_first, full_scale, image_fields
-from cachecomp.tools.sheet import TILE, Card, draw_sheet
+from cachecomp.tools.sheet import TILE, CaptionedSample, draw_sheet
 from cachecomp.tools.summary import class_name
 
 _FORMATS = (".png", ".jpg", ".jpeg", ".webp")
@@ -47,7 +47,7 @@ def write_preview(caches: Mapping[str, Cache], file: str, *, samples: int, views
                 notes.append(f"{name}: the live steps stop before your own {absent[0]}, as a cache holds no code.")
         with rng.kept():
             rng.seed_globals(seed)
-            sections.append((heading, _cards(Cache(cache._generation, pipelines), samples, views, seed)))
+            sections.append((heading, _captioned_samples(Cache(cache._generation, pipelines), samples, views, seed)))
     if not sections:
         raise CacheError(f"{' '.join(notes)} `cachecomp inspect` describes such a cache.")
     draw_sheet(sections).save(path)
@@ -59,8 +59,8 @@ def _runnable(pipeline: Pipeline) -> Pipeline:
     return dataclasses.replace(pipeline, live=tuple(live))
 
 
-def _cards(cache: Cache, samples: int, views: int, seed: int) -> list[Card]:
-    manifest, fields, cards = cache._manifest, cache._generation.fields, []
+def _captioned_samples(cache: Cache, samples: int, views: int, seed: int) -> list[CaptionedSample]:
+    manifest, fields, entries = cache._manifest, cache._generation.fields, []
     images = image_fields(manifest)
     live = [step for pipeline in cache._pipelines for step in pipeline.live]
     views = min(views, len(live), 1) if all(map(is_storable, live)) else views
@@ -91,8 +91,8 @@ def _cards(cache: Cache, samples: int, views: int, seed: int) -> list[Card]:
                 shown.append(_restored(channels_first(array[None], leaf)[0], cached + after))
             facts = [f"#{row}", *[name] * (len(images) > 1), shape_text(stored.shape[1:])]
             pictures = [_picture(values, shown[0], stored.dtype == np.uint16) for values in shown]
-            cards.append(Card(f"{label}  ({', '.join(facts)})".strip(), pictures))
-    return cards
+            entries.append(CaptionedSample(f"{label}  ({', '.join(facts)})".strip(), pictures))
+    return entries
 
 
 def spread(labels: NDArray[Any], count: int, seed: int) -> list[int]:

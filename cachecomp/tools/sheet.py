@@ -18,32 +18,32 @@ Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 @dataclass(frozen=True)
-class Card:
+class CaptionedSample:
     caption: str
     images: list[Image.Image]  # The stored one, then the live ones.
 
 
-def draw_sheet(sections: Sequence[tuple[str, Sequence[Card]]]) -> Image.Image:
+def draw_sheet(sections: Sequence[tuple[str, Sequence[CaptionedSample]]]) -> Image.Image:
     """Each section is a heading and its cards, which have equally many images."""
     grids = []
-    for _, cards in sections:
-        tiles = len(cards[0].images)
-        across = min(len(cards), max(1, _TILES_ACROSS // tiles))
-        grids.append((tiles * (TILE + GAP) + _MARGIN, across, -(-len(cards) // across)))
+    for _, entries in sections:
+        tiles = len(entries[0].images)
+        across = min(len(entries), max(1, _TILES_ACROSS // tiles))
+        grids.append((tiles * (TILE + GAP) + _MARGIN, across, -(-len(entries) // across)))
     pitch = LINE + TILE + 2 * GAP
-    width = _MARGIN + max(4 * TILE, *(card_width * across for card_width, across, _ in grids))
+    width = _MARGIN + max(4 * TILE, *(entry_width * across for entry_width, across, _ in grids))
     sheet = Image.new("RGB", (width, _MARGIN + sum(2 * LINE + down * pitch + _MARGIN for _, _, down in grids)), _PAPER)
-    pen, top = ImageDraw.Draw(sheet), _MARGIN
-    for (heading, cards), (card_width, across, down) in zip(sections, grids, strict=True):
-        _write(pen, (_MARGIN, top), heading, width - 2 * _MARGIN, _INK)
-        for number, card in enumerate(cards):
-            left, y = _MARGIN + number % across * card_width, top + 2 * LINE + number // across * pitch
-            _write(pen, (left, y), card.caption, card_width - _MARGIN - GAP, _INK)
-            for place, image in enumerate(card.images):
+    draw, top = ImageDraw.Draw(sheet), _MARGIN
+    for (heading, entries), (entry_width, across, down) in zip(sections, grids, strict=True):
+        _write(draw, (_MARGIN, top), heading, width - 2 * _MARGIN, _INK)
+        for number, entry in enumerate(entries):
+            left, y = _MARGIN + number % across * entry_width, top + 2 * LINE + number // across * pitch
+            _write(draw, (left, y), entry.caption, entry_width - _MARGIN - GAP, _INK)
+            for place, image in enumerate(entry.images):
                 x = left + place * (TILE + GAP)
                 sheet.paste(_tile(image), (x, y + LINE))
                 if number < across:
-                    _write(pen, (x, top + LINE), "live" if place else "stored", TILE, _FAINT)
+                    _write(draw, (x, top + LINE), "live" if place else "stored", TILE, _FAINT)
         top += 2 * LINE + down * pitch + _MARGIN
     return sheet
 
@@ -57,13 +57,13 @@ def _tile(image: Image.Image) -> Image.Image:
     return tile
 
 
-def _write(pen: ImageDraw.ImageDraw, corner: tuple[int, int], text: str, room: int, colour: str) -> None:
+def _write(draw: ImageDraw.ImageDraw, corner: tuple[int, int], text: str, room: int, colour: str) -> None:
     text, font = legible(printable(text[:room]))
     shown, kept = text, len(text)
     while kept and font.getlength(shown) > room:
         kept = kept * 19 // 20
         shown = f"{text[:kept]}..."
-    pen.text(corner, shown, colour, font)
+    draw.text(corner, shown, colour, font)
 
 
 def legible(text: str) -> tuple[str, Font]:

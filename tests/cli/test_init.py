@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import cachecomp
-from cachecomp.tools.draft.page import Page
+from cachecomp.tools.draft.writer import RecipeWriter
 from tests.cli.tool_helpers import run, write_images
 
 ODD_NAMES = ["yes", "no", "007", "1e3", "a: b", 'say "hi"', "it's", "two\nlines", "猫 #1", "[x]", "~", "a\u2028b: c"]
@@ -120,12 +120,12 @@ def test_odd_names_stay_text():
 
 @given(st.lists(st.text(max_size=150) | st.sampled_from(ODD_NAMES), max_size=12), st.text())
 def test_any_text_reads_back_and_any_comment_stays_one(tmp_path, names, comment):
-    page = Page(tmp_path)
-    page.comment(0, comment)
-    page.put(0, "outer")
-    page.put(1, "names", {"columns": names}, comment)
-    page.put(1, "one", comment, comment)
-    assert yaml.safe_load("\n".join(page.lines).encode()) == {"outer": {"names": {"columns": names}, "one": comment}}
+    writer = RecipeWriter(tmp_path)
+    writer.comment(0, comment)
+    writer.put(0, "outer")
+    writer.put(1, "names", {"columns": names}, comment)
+    writer.put(1, "one", comment, comment)
+    assert yaml.safe_load("\n".join(writer.lines).encode()) == {"outer": {"names": {"columns": names}, "one": comment}}
 
 
 def test_the_end_of_a_file_counts_as_its_start_does():

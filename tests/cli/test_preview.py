@@ -17,14 +17,14 @@ NORMALIZE = T.Normalize([0.5, 0.4, 0.3], [0.2, 0.1, 0.3])
 
 
 @pytest.fixture
-def cards(tmp_path, monkeypatch):
-    """Runs the command, and gives the cards that it drew."""
+def entries(tmp_path, monkeypatch):
+    """Runs the command, and gives the captioned samples that it drew."""
 
     def look(path, *options):
         drawn = []
         monkeypatch.setattr(preview, "draw_sheet", lambda sections: drawn.extend(sections) or draw_sheet(sections))
         run("preview", path, "-o", tmp_path / "grid.png", *options)
-        return [card for _, section in drawn for card in section]
+        return [entry for _, section in drawn for entry in section]
 
     return look
 
@@ -35,14 +35,14 @@ def folder_cache(root, *steps, names=("cat", "dog")):
     return cachecomp.build(ImageFolder(root / "data", T.Compose(steps)), root / "cache", workers=1)
 
 
-def test_live_images_are_augmented_and_denormalised(tmp_path, cards):
+def test_live_images_are_augmented_and_denormalised(tmp_path, entries):
     cache = folder_cache(tmp_path, T.RandomHorizontalFlip(), T.ToTensor(), NORMALIZE)
-    drawn = cards(cache.path, "--views", 12)
-    for card, path, label in zip(drawn, cache.paths, cache.targets, strict=True):
-        assert card.caption.startswith(cache.classes[label])
-        original = np.asarray(Image.open(cache.paths[int(card.caption.split("#")[1][0])]))
-        assert np.array_equal(card.images[0], original), path
-        assert {image.tobytes() for image in card.images[1:]} == {original.tobytes(), original[:, ::-1].tobytes()}
+    drawn = entries(cache.path, "--views", 12)
+    for entry, path, label in zip(drawn, cache.paths, cache.targets, strict=True):
+        assert entry.caption.startswith(cache.classes[label])
+        original = np.asarray(Image.open(cache.paths[int(entry.caption.split("#")[1][0])]))
+        assert np.array_equal(entry.images[0], original), path
+        assert {image.tobytes() for image in entry.images[1:]} == {original.tobytes(), original[:, ::-1].tobytes()}
 
 
 def test_the_file_shows_each_class_and_repeats_under_one_seed(tmp_path):
@@ -65,21 +65,21 @@ def test_steps_stop_before_the_users_own(tmp_path):
     assert "stop before your own <lambda>" in run("preview", cache.path, "-o", tmp_path / "g.png").output
 
 
-def test_stored_floats_are_denormalised_too(tmp_path, cards):
+def test_stored_floats_are_denormalised_too(tmp_path, entries):
     cache = folder_cache(tmp_path, T.ToTensor(), NORMALIZE, T.Pad(0), names=["cat"])
-    card = next(each for each in cards(cache.path) if "#0" in each.caption)
-    assert np.array_equal(card.images[0], Image.open(cache.paths[0]))
+    entry = next(each for each in entries(cache.path) if "#0" in each.caption)
+    assert np.array_equal(entry.images[0], Image.open(cache.paths[0]))
 
 
 @pytest.mark.parametrize("shape", [(8, 9), (1, 8, 9), (8, 9, 1)])
-def test_grey_tensors_in_any_layout(tmp_path, cards, shape):
+def test_grey_tensors_in_any_layout(tmp_path, entries, shape):
     images = torch.arange(72, dtype=torch.uint8).reshape(1, *shape)
     cachecomp.build(TensorDataset(images, torch.tensor([7])), tmp_path / "c")
-    [card] = cards(tmp_path / "c")
-    assert card.caption == "7  (#0, 8x9)" and np.array_equal(card.images[0], images.reshape(8, 9))
+    [entry] = entries(tmp_path / "c")
+    assert entry.caption == "7  (#0, 8x9)" and np.array_equal(entry.images[0], images.reshape(8, 9))
 
 
-def test_each_image_field_of_a_table_is_shown_with_its_tags(tmp_path, cards):
+def test_each_image_field_of_a_table_is_shown_with_its_tags(tmp_path, entries):
     write_images(tmp_path, 2)
     (tmp_path / "t.csv").write_text("a,b,tags\n0.png,1.png,p q\n")
     (tmp_path / "r.yaml").write_text("""
@@ -90,7 +90,7 @@ def test_each_image_field_of_a_table_is_shown_with_its_tags(tmp_path, cards):
           back: {type: image, column: b, mode: L}
         splits: {train: {csv: t.csv, transforms: [ToTensor]}}""")
     cachecomp.build(tmp_path / "r.yaml", workers=1)
-    shown = [(card.caption, [image.mode for image in card.images]) for card in cards(tmp_path / "out")]
+    shown = [(entry.caption, [image.mode for image in entry.images]) for entry in entries(tmp_path / "out")]
     assert shown == [("p, q  (#0, front, 32x32)", ["RGB", "RGB"]), ("p, q  (#0, back, 32x32)", ["L", "L"])]
 
 

@@ -15,17 +15,17 @@ import zarr
 from torchvision.datasets import ImageFolder
 
 import cachecomp
-from cachecomp.store import sealed
+from cachecomp.store import checksummed
 from cachecomp.store.verify import verify
 from tests.support import (
     ZSTD,
     assert_same,
+    checksummed_json,
     cli,
     folder_of,
     forked,
     manifest_of,
     samples,
-    sealed_json,
     shards_of,
     write_manifest,
 )
@@ -96,8 +96,8 @@ def test_no_flipped_bit_in_a_manifest_opens(tmp_path, version):
 
 
 @pytest.mark.parametrize("copy", ["root", "generation"])
-def test_a_manifest_is_mended_from_its_twin(tmp_path, made, copy):
-    held = cachecomp.build([1, 2, 3], tmp_path)  # Its generation stays, and must not be taken for the twin.
+def test_a_manifest_is_mended_from_its_other_copy(tmp_path, made, copy):
+    held = cachecomp.build([1, 2, 3], tmp_path)  # Its generation stays, and must not be taken for the other copy.
     cachecomp.build(ROWS, tmp_path)
     path = (tmp_path if copy == "root" else folder_of(tmp_path)) / "manifest.json"
     data = path.read_bytes()
@@ -112,13 +112,13 @@ def test_a_manifest_is_mended_from_its_twin(tmp_path, made, copy):
     assert samples(held) == [1, 2, 3]
 
 
-def test_a_stored_manifest_is_mended_from_its_twin(place, node, made):
+def test_a_stored_manifest_is_mended_from_its_other_copy(place, node, made):
     url, options, files = place
     cachecomp.build(ROWS, url, **options)
-    (twin,) = files.glob(f"{url}/generations/*/manifest.json")
-    data = files.cat_file(twin)
+    (own_copy,) = files.glob(f"{url}/generations/*/manifest.json")
+    data = files.cat_file(own_copy)
     assert made()
-    for number, path in enumerate([f"{url}/manifest.json", twin] * 2):
+    for number, path in enumerate([f"{url}/manifest.json", own_copy] * 2):
         files.pipe_file(path, list(harms(data))[3 * number])
         node(str(number // 2))
         assert_caught_and_mended(url, **options)
@@ -152,7 +152,7 @@ def test_what_a_later_release_adds_is_neither_ignored_nor_replaced(tmp_path, add
     write_manifest(tmp_path, manifest)
     with pytest.raises(cachecomp.CacheError, match="Upgrade cachecomp"):
         cachecomp.open(tmp_path)
-    for data in (sealed_json(manifest), b"damaged"):
+    for data in (checksummed_json(manifest), b"damaged"):
         (tmp_path / "manifest.json").write_bytes(data)
         with pytest.raises(cachecomp.CacheError, match="Upgrade cachecomp"):
             cachecomp.build(ROWS, tmp_path)
@@ -170,7 +170,7 @@ def test_every_byte_of_a_header_counts(tmp_path):
     assert not is_caught(tmp_path)
 
 
-FRAMES = {
+DAMAGED_LAYOUTS = {
     "dtype": ("npy", "0/00000.npy", lambda data: data.replace(b"<i2", b"<u2")),
     "byte order": ("npy", "0/00000.npy", lambda data: data.replace(b"<i2", b">i2")),
     "shape": ("npy", "0/00001.npy", lambda data: data.replace(b"2, 3)", b"3, 2)")),
@@ -185,9 +185,9 @@ FRAMES = {
 
 
 @pytest.mark.parametrize("verified", [False, True], ids=["unannounced", "verified"])
-@pytest.mark.parametrize("frame", FRAMES)
-def test_a_build_mends_a_frame(tmp_path, layout, verified):
-    format, name, harm = FRAMES[layout]
+@pytest.mark.parametrize("layout", DAMAGED_LAYOUTS)
+def test_a_build_mends_a_header_or_padding(tmp_path, layout, verified):
+    format, name, harm = DAMAGED_LAYOUTS[layout]
     cachecomp.build(ROWS, tmp_path, format=format)
     data = (folder_of(tmp_path) / name).read_bytes()
     assert harm(data) != data
@@ -198,7 +198,7 @@ def test_a_build_mends_a_frame(tmp_path, layout, verified):
     assert (folder_of(tmp_path) / name).read_bytes() == data
 
 
-def test_a_build_mends_a_stored_frame_unannounced(place, node, made):
+def test_a_build_mends_a_stored_header_unannounced(place, node, made):
     url, options, files = place
     cachecomp.build(ROWS, url, **options)
     assert made()
@@ -236,7 +236,7 @@ def nested(wrap, value, depth):
 
 
 def with_keys(**keys):
-    return lambda path: path.write_bytes(sealed_json(json.loads(path.read_bytes()) | keys))
+    return lambda path: path.write_bytes(checksummed_json(json.loads(path.read_bytes()) | keys))
 
 
 DEEP_STEPS = nested(lambda steps: [{"name": "RandomApply", "api": "v2", "args": {"transforms": steps}}], [], 99)
@@ -277,13 +277,13 @@ def test_a_huge_remote_manifest_is_not_fetched(tmp_path, node):
 
 
 def test_brackets_and_commas_in_text_do_not_count():
-    assert sealed.excess(json.dumps(['\\"' + "[{," * 500, "\\", "[" * 500]).encode()) is None
+    assert checksummed.excess(json.dumps(['\\"' + "[{," * 500, "\\", "[" * 500]).encode()) is None
 
 
 def test_a_build_never_writes_a_manifest_past_the_limits(photos, tmp_path, monkeypatch):
     root = shutil.copytree(photos, tmp_path / "images")
     cachecomp.build(ImageFolder(root), tmp_path / "cache", on_error="skip")
-    monkeypatch.setattr(sealed, "MOST_BYTES", (tmp_path / "cache/manifest.json").stat().st_size + 500)
+    monkeypatch.setattr(checksummed, "MOST_BYTES", (tmp_path / "cache/manifest.json").stat().st_size + 500)
     for number in range(9):
         (root / f"cat/bad{number}.jpg").write_text(f"no image {number}")
     with pytest.raises(cachecomp.CacheError, match="9 skipped samples"):

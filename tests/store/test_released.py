@@ -35,7 +35,7 @@ def test_it_opens_whole(root):
 def test_a_build_goes_on_from_it(root, tmp_path, harmed):
     root = shutil.copytree(root, tmp_path / "cache")
     before = manifest_of(root)
-    if harmed:  # Still a valid manifest: only its twin tells.
+    if harmed:  # Still a valid manifest: only the other copy tells.
         (root / "manifest.json").write_text((root / "manifest.json").read_text().replace('"p": 1.0', '"p": 0.0'))
         assert "differs" in cli("verify", root).output
     options = {key: before[key] for key in ("format", "compression") if key in before}

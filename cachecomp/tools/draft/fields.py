@@ -9,10 +9,10 @@ from cachecomp.errors import CacheError
 from cachecomp.sources.table.header import Header
 from cachecomp.sources.table.spelling import fold
 from cachecomp.sources.table.vocabulary import name_of
-from cachecomp.tools.draft.page import Page, flow
-from cachecomp.tools.draft.pictures import Pictures
+from cachecomp.tools.draft.image_profile import ImageProfile
 from cachecomp.tools.draft.survey import Column
 from cachecomp.tools.draft.table_images import find_files, names_images, pixel_columns
+from cachecomp.tools.draft.writer import RecipeWriter, to_yaml
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "y", "outcome", "diagnosis", "sentiment", "species", "category")
 _FEWEST_TO_JUDGE = 20  # With fewer rows, every column looks like an id.
@@ -22,20 +22,22 @@ _LONG_TEXT = 60
 
 
 class DraftFields:
-    def __init__(self, page: Page, table: Path, header: Header, columns: list[Column], label: str | None) -> None:
+    def __init__(
+        self, writer: RecipeWriter, table: Path, header: Header, columns: list[Column], label: str | None
+    ) -> None:
         self.specs: dict[str, dict[str, Any]] = {}
         self.remarks: dict[str, str] = {}
         self.ids: list[str] = []
         self.warnings: list[str] = []
-        self.pictures: Pictures | None = None
-        self._page, self._table, self._header = page, table, header
+        self.profile: ImageProfile | None = None
+        self._writer, self._table, self._header = writer, table, header
         named = {column.place for column in columns}
         if shared := sorted({name for place, name in enumerate(header.names) if name and place not in named}):
-            self.warnings.append(f"Left out, as several columns have the same name: {flow(shared)}")
+            self.warnings.append(f"Left out, as several columns have the same name: {to_yaml(shared)}")
         self.nameless = [place + 1 for place, name in enumerate(header.names) if not name]
 
         asked = next((each for each in columns if label is not None and each.place == header.find(label)), None)
-        pixels, shape, self.pictures = pixel_columns([each for each in columns if each is not asked]) or ([], [], None)
+        pixels, shape, self.profile = pixel_columns([each for each in columns if each is not asked]) or ([], [], None)
         taken = {each.place for each in pixels}
         columns = [each for each in columns if each.place not in taken]
         self._label = asked or self._guess_label(columns)
@@ -63,17 +65,18 @@ class DraftFields:
         for column in columns:
             if column.code:
                 self.warnings.append(
-                    f"The column {flow(column.name)} is not read as numbers, since {flow(column.code)} looks like a "
-                    "code. For quantities, use `type: number`."
+                    f"The column {to_yaml(column.name)} is not read as numbers, since {to_yaml(column.code)} looks "
+                    "like a code. For quantities, use `type: number`."
                 )
         spelt_twice = [column for column in quantities if column.two_spellings]
         for column in spelt_twice[:_MOST_LISTED_COLUMNS]:
             self.warnings.append(
-                f"The column {flow(column.name)} is read as quantities, so {flow(list(column.two_spellings or ()))} "
-                "are the same. If they are codes, use `type: category` or `type: label`."
+                f"The column {to_yaml(column.name)} is read as quantities, so "
+                f"{to_yaml(list(column.two_spellings or ()))} are the same. If they are codes, use "
+                "`type: category` or `type: label`."
             )
         if more := [column.name for column in spelt_twice[_MOST_LISTED_COLUMNS:]]:
-            self.warnings.append(f"These columns, too, spell a number in two ways: {flow(more)}")
+            self.warnings.append(f"These columns, too, spell a number in two ways: {to_yaml(more)}")
 
     def _add(self, name: str, spec: dict[str, Any], remark: str = "") -> None:
         if not re.fullmatch(r"[A-Za-z]\w{0,40}", name, re.ASCII) or (name == "label" and spec["type"] == "text"):
@@ -93,7 +96,9 @@ class DraftFields:
         for column in plain[-1:] + plain[:1] if len(self._header.names) > 1 else ():
             few = 2 <= len(column.counts or ()) <= _MOST_GUESSED_CLASSES and not column.varied
             if few and not column.missing and not column.stray and (not column.numeric or column.high < 1000):
-                self.warnings.append(f"The label is a guess: {flow(column.name)}. `init --label COLUMN` picks another.")
+                self.warnings.append(
+                    f"The label is a guess: {to_yaml(column.name)}. `init --label COLUMN` picks another."
+                )
                 return column
         self.warnings.append("No column looks like a label. `init --label COLUMN` names one.")
         return None
@@ -117,22 +122,23 @@ class DraftFields:
         return "id" if column.varied and (many or column.named_as_id) else "category"
 
     def _leave_out(self, column: Column, reason: str) -> str:
-        self.warnings.append(f"The column {flow(column.name)} is left out: {reason}.")
+        self.warnings.append(f"The column {to_yaml(column.name)} is left out: {reason}.")
         return "none"
 
     def _add_files(self, column: Column) -> None:
         spec = {"type": "image", "column": column.name}
         if found := find_files(column, self._table):
             root, suffix, paths = found
-            pictures = Pictures.of_files(paths)
-            self.pictures = self.pictures or pictures
-            spec |= {"root": self._page.path(root)} | ({"suffix": suffix} if suffix else {})
-            self._add("image", spec | ({} if self.pictures.mode == "RGB" else {"mode": self.pictures.mode}))
+            profile = ImageProfile.of_files(paths)
+            self.profile = self.profile or profile
+            spec |= {"root": self._writer.path(root)} | ({"suffix": suffix} if suffix else {})
+            self._add("image", spec | ({} if self.profile.mode == "RGB" else {"mode": self.profile.mode}))
         elif names_images(column):
             self._add("file", spec | {"type": "text"})
             self.warnings.append(
-                f"The images that {flow(column.name)} names, such as {flow(column.filled[0])}, are not near the table, "
-                f"so only their names are stored. For the images, use {flow(spec | {'root': 'FOLDER'})}."
+                f"The images that {to_yaml(column.name)} names, such as {to_yaml(column.filled[0])}, are not near "
+                "the table, so only their names are stored. For the images, use "
+                f"{to_yaml(spec | {'root': 'FOLDER'})}."
             )
         else:
             self.ids.append(column.name)

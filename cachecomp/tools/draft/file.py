@@ -6,13 +6,13 @@ from pathlib import Path
 
 from cachecomp.errors import CacheError, suggest
 from cachecomp.store.output import is_cache
-from cachecomp.tools.draft.page import Page
+from cachecomp.tools.draft.writer import RecipeWriter
 
 
 def write_recipe(
     data: str, file: str | None = None, *, force: bool = False, label: str | None = None, encoding: str = "utf-8"
-) -> tuple[Path, Page]:
-    """A recipe for an image folder or a table. It is written even if the page has an `obstacle`, to be edited."""
+) -> tuple[Path, RecipeWriter]:
+    """A recipe for an image folder or a table. It is written even if the page has an `build_error`, to be edited."""
     source = Path(os.path.abspath(os.path.expanduser(data)))
     if not source.exists():
         near = os.listdir(source.parent) if source.parent.is_dir() else []
@@ -27,28 +27,32 @@ def write_recipe(
         )
     if os.path.lexists(recipe) and not force:
         raise CacheError(f"{recipe} exists already. Name another file with -o, or replace it with --force.")
-    page = Page(recipe.absolute().parent.resolve())
-    if not page.folder.is_dir():
+    writer = RecipeWriter(recipe.absolute().parent.resolve())
+    if not writer.folder.is_dir():
         raise CacheError(f"There is no folder {recipe.parent} to write {recipe.name} in. Create it, or change -o.")
 
-    page.comment(0, "A cachecomp recipe. `cachecomp plan` shows what it would store, and `cachecomp build` builds it.")
-    page.comment(0, "Paths are relative to this file.")
-    page.put(0, "output", page.path(_output(page.folder, recipe.stem, source)), "Each split gets a folder in here.")
-    page.put(0, "format", "npy", "Or zarr.")
+    writer.comment(
+        0, "A cachecomp recipe. `cachecomp plan` shows what it would store, and `cachecomp build` builds it."
+    )
+    writer.comment(0, "Paths are relative to this file.")
+    writer.put(
+        0, "output", writer.path(_output(writer.folder, recipe.stem, source)), "Each split gets a folder in here."
+    )
+    writer.put(0, "format", "npy", "Or zarr.")
     if source.is_dir():
         from cachecomp.tools.draft.folders import draft_folder
 
         if label is not None:
             raise CacheError("--label is for tables. The labels of images are the names of their folders.")
-        draft_folder(page, source)
+        draft_folder(writer, source)
     else:
         from cachecomp.tools.draft.table import draft_table
 
-        draft_table(page, source, label, encoding)
-    text = "\n".join([*page.lines, ""]).encode()
+        draft_table(writer, source, label, encoding)
+    text = "\n".join([*writer.lines, ""]).encode()
     with recipe.open("wb" if force else "xb") as written:
         written.write(text)
-    return recipe, page
+    return recipe, writer
 
 
 def _output(folder: Path, name: str, source: Path) -> Path:

@@ -7,11 +7,11 @@ from pathlib import Path
 from cachecomp.errors import CacheError
 from cachecomp.sources.images.listing import Listing, classes_in
 from cachecomp.text import counted
-from cachecomp.tools.draft.page import Page, flow
-from cachecomp.tools.draft.pictures import Pictures
+from cachecomp.tools.draft.image_profile import ImageProfile
+from cachecomp.tools.draft.writer import RecipeWriter, to_yaml
 
 PARTS: dict[str, tuple[float, float]] = {"train": (0, 0.8), "val": (0.8, 1)}
-FEWEST_TO_PART = 10
+FEWEST_TO_SPLIT = 10
 _SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
 
 
@@ -24,41 +24,47 @@ class _Split:
     part: tuple[float, float] | None = None
 
 
-def draft_folder(page: Page, root: Path) -> None:
+def draft_folder(writer: RecipeWriter, root: Path) -> None:
     inside = _subfolders(root)
     named = {split: found for split, names in _SPLITS.items() for found in inside[::-1] if found.lower() in names}
     if "train" not in named and len(named) < len(inside):
         named = {}  # A class may well be called "test" or "valid".
-    splits = {name: _look(root / folder) for name, folder in named.items()} or {"train": _look(root)}
+    splits = {name: _scan(root / folder) for name, folder in named.items()} or {"train": _scan(root)}
     if unused := named and [name for name in inside if name not in named.values()]:
-        page.warn(0, f"These folders are not used, as they are not named like a split: {flow(unused[:10])}")
+        writer.warn(0, f"These folders are not used, as they are not named like a split: {to_yaml(unused[:10])}")
     first = next((split for split in splits.values() if split.classes), None)
     for name, split in splits.items():
         if first and (strange := sorted(set(split.classes) - set(first.classes))):
-            warning = f"{name} gets no labels: it has the folder {flow(strange[0])}, which {first.root.name} lacks."
+            warning = f"{name} gets no labels: it has the folder {to_yaml(strange[0])}, which {first.root.name} lacks."
             splits[name] = replace(split, classes=[], warning=warning)
     if not first and (table := min(root.glob("*.[ct]sv"), default=None)):
-        page.warn(0, f"The images have no class folders. If {table.name} holds their labels, run `init` on that file.")
+        writer.warn(
+            0, f"The images have no class folders. If {table.name} holds their labels, run `init` on that file."
+        )
     if first and (empty := sorted(set(range(len(first.classes))) - set(first.listing.labels))):
-        page.obstacle = f"{first.root / first.classes[empty[0]]} holds no images, yet would count as a class. Move it."
-    pictures = Pictures.of_files([path for split in splits.values() for path in split.listing.paths])
-    if "train" in splits and "val" not in splits and _can_part(splits["train"]):
+        writer.build_error = (
+            f"{first.root / first.classes[empty[0]]} holds no images, yet would count as a class. Move it."
+        )
+    profile = ImageProfile.of_files([path for split in splits.values() for path in split.listing.paths])
+    if "train" in splits and "val" not in splits and _can_hold_out(splits["train"]):
         whole = splits.pop("train")
         splits = {name: replace(whole, part=part) for name, part in PARTS.items()} | splits
 
-    pictures.describe(page, 0)
-    page.put(0, "splits")
+    profile.describe(writer, 0)
+    writer.put(0, "splits")
     for name, split in splits.items():
-        page.put(1, name)
+        writer.put(1, name)
         if split.warning and not (split.part and name == "val"):
-            page.warn(2, split.warning)
+            writer.warn(2, split.warning)
         labels = f"in {counted(len(split.classes), 'class folder')}" if split.classes else "without labels"
         remark = f"{counted(len(split.listing.paths), 'image')} {labels}."
-        page.put(2, "imagefolder" if split.classes else "images", page.path(split.root), remark)
+        writer.put(2, "imagefolder" if split.classes else "images", writer.path(split.root), remark)
         if split.part:
-            page.put(2, "part", list(split.part), "There is no validation folder, so a fifth is held out by file name.")
-        pictures.write_reading(page, 2)
-        pictures.write_steps(page, 2, training=name == "train")
+            writer.put(
+                2, "part", list(split.part), "There is no validation folder, so a fifth is held out by file name."
+            )
+        profile.write_reading(writer, 2)
+        profile.write_steps(writer, 2, training=name == "train")
 
 
 def _subfolders(root: Path) -> list[str]:
@@ -68,7 +74,7 @@ def _subfolders(root: Path) -> list[str]:
         return []
 
 
-def _look(root: Path) -> _Split:
+def _scan(root: Path) -> _Split:
     try:
         everything = Listing.of(root, None)
     except CacheError as error:
@@ -85,10 +91,10 @@ def _look(root: Path) -> _Split:
     return _Split(root, listing, list(numbers), warning)
 
 
-def _can_part(split: _Split) -> bool:
+def _can_hold_out(split: _Split) -> bool:
     try:
         for part in PARTS.values():
             split.listing.part(split.root, part, seed=0)
     except CacheError:
         return False
-    return len(split.listing.paths) >= FEWEST_TO_PART
+    return len(split.listing.paths) >= FEWEST_TO_SPLIT

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from cachecomp.sources.table.spelling import read_number
-from cachecomp.tools.draft.pictures import Pictures
+from cachecomp.tools.draft.image_profile import ImageProfile
 from cachecomp.tools.draft.survey import Column
 
 _SMALLEST_SIDE = 8
@@ -20,7 +20,7 @@ _DIMMEST_WHITE = 64  # Columns that never reach this are more likely counts or f
 _MOST_ENTRIES = 2000  # Of a folder, when looking for the folders in it.
 
 
-def pixel_columns(columns: list[Column]) -> tuple[list[Column], list[int], Pictures] | None:
+def pixel_columns(columns: list[Column]) -> tuple[list[Column], list[int], ImageProfile] | None:
     """Columns of bytes with numbered names that fill a square, their shape, and what the images are like."""
     for _, alike in itertools.groupby(columns, lambda column: re.sub(r"\d+", "", column.name)):
         run = list(alike)
@@ -41,7 +41,7 @@ def _holds_bytes(column: Column) -> bool:
     return whole and column.low >= 0 and column.high <= 255
 
 
-def _arranged(pixels: list[Column], channels: int, side: int) -> tuple[list[int], Pictures]:
+def _arranged(pixels: list[Column], channels: int, side: int) -> tuple[list[int], ImageProfile]:
     def roughness(images: NDArray[Any]) -> float:
         return float(np.abs(np.diff(images.astype(np.int16), axis=2)).mean())
 
@@ -52,9 +52,9 @@ def _arranged(pixels: list[Column], channels: int, side: int) -> tuple[list[int]
     interleaved = rows.reshape(-1, side, side, channels).transpose(0, 3, 1, 2)
     if roughness(interleaved) < roughness(images):  # In the right order, a pixel resembles the one below it.
         images, shape = interleaved, [side, side, 3]
-    pictures = Pictures("L" if channels == 1 else "RGB", [(side, side)] * len(images), alike=True)
-    pictures.measure([images])
-    return shape, pictures
+    profile = ImageProfile("L" if channels == 1 else "RGB", [(side, side)] * len(images), alike=True)
+    profile.measure([images])
+    return shape, profile
 
 
 def names_images(column: Column) -> bool:

@@ -35,7 +35,7 @@ def test_long_numerals_are_correctly_rounded(tables, decimal, first):
     assert found == [1, *map(float, cells)]
 
 
-def test_gaps_and_words_may_appear_in_any_piece(tables, small_chunks):
+def test_missing_values_and_words_may_appear_in_any_block(tables, small_chunks):
     meanings = {"1.5": 1.5, "NA": -1, "": -1, "nan": -1, "true": 1, "1e20": 1e20}
     cells = [cell for odd in meanings for cell in [odd, "1.5"] * 10]
     assert column(tables, cells, dtype="float64", missing=-1) == [meanings[cell] for cell in cells]

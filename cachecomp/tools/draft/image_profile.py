@@ -15,7 +15,7 @@ from PIL import Image
 from cachecomp.errors import BadSample, CacheError
 from cachecomp.sources.images.decode import decode
 from cachecomp.text import counted
-from cachecomp.tools.draft.page import Page
+from cachecomp.tools.draft.writer import RecipeWriter
 from cachecomp.tools.pixels import channel_statistics
 
 _MOST_FILES = 500
@@ -25,7 +25,7 @@ _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 @dataclass
-class Pictures:
+class ImageProfile:
     mode: str
     sizes: list[tuple[int, int]]  # Height and width.
     alike: bool = False  # All images, not just the sampled ones, are known to have one size.
@@ -34,7 +34,7 @@ class Pictures:
     rotated: int = 0
 
     @staticmethod
-    def of_files(paths: Sequence[str]) -> "Pictures":
+    def of_files(paths: Sequence[str]) -> "ImageProfile":
         sample = random.Random(0).sample(paths, min(len(paths), _MOST_FILES))
         headers = {}
         with warnings.catch_warnings(action="ignore"):
@@ -45,18 +45,18 @@ class Pictures:
             deep = {path for path, (mode, _) in headers.items() if mode.startswith(("I", "F"))}
             grey = all(mode in ("1", "L", "LA") or path in deep for path, (mode, _) in headers.items())
             sizes = [size for _, size in headers.values()]
-            pictures = Pictures("RGB" if not grey else "F" if deep else "L", sizes)
-            pictures.alike = len(set(sizes)) == 1 and len(sample) == len(paths)
+            profile = ImageProfile("RGB" if not grey else "F" if deep else "L", sizes)
+            profile.alike = len(set(sizes)) == 1 and len(sample) == len(paths)
             allowance, chosen = _MOST_DECODED_PIXELS, []
             for path in sample:
                 if path not in headers or allowance > 0 or (path in deep and not grey):
                     height, width = headers[path][1] if path in headers else (0, 0)
                     allowance -= height * width
                     chosen.append(path)
-            pictures.measure(pictures._decoded(chosen))
-        if not pictures.statistics:
-            raise CacheError(f"None of {counted(len(sample), 'image')} can be read. {min(pictures.broken)}")
-        return pictures
+            profile.measure(profile._decoded(chosen))
+        if not profile.statistics:
+            raise CacheError(f"None of {counted(len(sample), 'image')} can be read. {min(profile.broken)}")
+        return profile
 
     def _decoded(self, paths: list[str]) -> Iterable[NDArray[Any]]:
         for path in paths:
@@ -77,33 +77,33 @@ class Pictures:
     def short_side(self) -> int:
         return statistics.median_low(map(min, self.sizes))
 
-    def describe(self, page: Page, depth: int) -> None:
+    def describe(self, writer: RecipeWriter, depth: int) -> None:
         kind = {"RGB": "colour", "L": "grey", "F": "grey, with more than 8 bits"}[self.mode]
         height, width = self.sizes[0]
         size = f"{height}x{width}" if len(set(self.sizes)) == 1 else f"mostly about {self.short_side} on the short side"
-        page.comment(depth, f"Judged by {counted(len(self.sizes), 'image')}: {kind}, {size}.")
+        writer.comment(depth, f"Judged by {counted(len(self.sizes), 'image')}: {kind}, {size}.")
         if self.broken:
             count = counted(len(self.broken), "image")
-            page.warn(depth, f"`on_error: skip` is set, as {count} could not be read. {min(self.broken)}")
+            writer.warn(depth, f"`on_error: skip` is set, as {count} could not be read. {min(self.broken)}")
 
-    def write_reading(self, page: Page, depth: int) -> None:
+    def write_reading(self, writer: RecipeWriter, depth: int) -> None:
         """The keys that say how a file is decoded."""
         if self.mode != "RGB":
-            page.put(depth, "mode", self.mode, "One channel. RGB gives three, as torchvision's loader does.")
+            writer.put(depth, "mode", self.mode, "One channel. RGB gives three, as torchvision's loader does.")
         if self.rotated:
-            page.comment(depth, "exif: true  # Some images are stored on their side; this turns them upright.")
+            writer.comment(depth, "exif: true  # Some images are stored on their side; this turns them upright.")
 
-    def write_steps(self, page: Page, depth: int, training: bool) -> None:
+    def write_steps(self, writer: RecipeWriter, depth: int, training: bool) -> None:
         if self.broken:
-            page.put(depth, "on_error", "skip")
+            writer.put(depth, "on_error", "skip")
         photos = self.mode == "RGB" and self.short_side >= _PHOTO_SIDE
         if photos and training and self.short_side > 256:
-            page.comment(depth, "max_short_side: 256  # Lossy, to save disk: else these are stored at full size.")
+            writer.comment(depth, "max_short_side: 256  # Lossy, to save disk: else these are stored at full size.")
         steps = _photo_steps(training) if photos else self._own_size_steps(training)
         if training and self.mode == "RGB":
             steps.append(("RandomHorizontalFlip", {}, "Take it out if mirroring changes the meaning."))
         normal = (_IMAGENET, "ImageNet's.") if photos else (self.statistics, "Of the sample.")
-        page.steps(depth, [*steps, ("ToTensor", {}, ""), ("Normalize", *normal)])
+        writer.steps(depth, [*steps, ("ToTensor", {}, ""), ("Normalize", *normal)])
 
     def _own_size_steps(self, training: bool) -> list[tuple[str, dict[str, Any], str]]:
         steps: list[tuple[str, dict[str, Any], str]] = []

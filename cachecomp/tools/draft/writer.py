@@ -30,23 +30,23 @@ def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
 _Dumper.add_representer(str, _represent_text)
 
 
-def flow(value: Any, width: int = sys.maxsize) -> str:
+def to_yaml(value: Any, width: int = sys.maxsize) -> str:
     text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, allow_unicode=True, sort_keys=False, width=width)
     return text.strip()[1:-1].strip()
 
 
 @dataclass
-class Page:
+class RecipeWriter:
     folder: Path  # Where the recipe will lie, resolved.
     lines: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # Guesses and omissions that the user must hear of.
-    obstacle: str | None = None  # Why it does not build yet.
+    build_error: str | None = None  # Why it does not build yet.
 
     def put(self, depth: int, key: str, value: Any = None, remark: str = "", mark: str = "") -> None:
         """Without a value it opens a block. `mark` is an anchor, or an alias."""
         indent = "  " * depth
-        text = "" if value is None else flow(value, _WIDTH - 24).replace("\n", f"\n{indent}")
-        line = " ".join(filter(None, [f"{indent}{flow(key)}:", mark, text]))
+        text = "" if value is None else to_yaml(value, _WIDTH - 24).replace("\n", f"\n{indent}")
+        line = " ".join(filter(None, [f"{indent}{to_yaml(key)}:", mark, text]))
         if remark and len(line) + len(remark) + 4 <= _WIDTH:
             line += f"  # {printable(remark)}"
         elif remark:
@@ -56,7 +56,7 @@ class Page:
     def steps(self, depth: int, steps: list[tuple[str, dict[str, Any], str]]) -> None:
         self.put(depth, "transforms")
         for name, args, remark in steps:
-            line = f"{'  ' * depth}  - {name}{f': {flow(args)}' if args else ''}"
+            line = f"{'  ' * depth}  - {name}{f': {to_yaml(args)}' if args else ''}"
             self.lines.append(f"{line}  # {remark}" if remark else line)
 
     def comment(self, depth: int, text: str) -> None:

@@ -6,9 +6,9 @@ Either can stand in for the other when that is damaged.
 import contextlib
 
 from cachecomp.errors import CacheError
+from cachecomp.store.checksummed import MOST_BYTES, NewerFormat, has_valid_checksum
 from cachecomp.store.files import GENERATIONS, Damaged, Files
 from cachecomp.store.manifest import MANIFEST, Manifest, is_name, parse, read_version
-from cachecomp.store.sealed import MOST_BYTES, NewerFormat, has_valid_checksum
 
 
 def generation_copy_path(generation: str) -> str:
