@@ -168,8 +168,9 @@ RECIPES = {
 
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_recipes_on_photographs_have_a_small_mean_error(real_data, recipe, api):
-    files = sorted((real_data / "imagenet").glob("*/*"))[::14]
+def test_recipes_on_photographs_have_a_small_mean_error(real_images, recipe, api):
+    files = sorted((real_images / "imagenet").glob("*/*"))
+    files = files[:: len(files) // 12]
     images = [np.asarray(PIL.Image.open(file).convert("RGB")).transpose(2, 0, 1).copy() for file in files]
     ours, theirs = both([*RECIPES[recipe](APIS[api]), quietly(v2.ToTensor)], images)
     assert (torch.stack(ours) - torch.stack(theirs)).abs().mean() * 255 < 1

@@ -95,8 +95,8 @@ def is_deep(path):
     return Image.open(path).mode[0] in "IF"
 
 
-def test_odd_images_come_out_as_imagefolder_gives_them(real_data, tmp_path, capsys):
-    shutil.copytree(real_data / "odd-images", root := tmp_path / "odd", copy_function=shutil.copyfile)
+def test_odd_images_come_out_as_imagefolder_gives_them(real_images, tmp_path, capsys):
+    shutil.copytree(real_images / "odd-images", root := tmp_path / "odd", copy_function=shutil.copyfile)
     root.joinpath("formats").chmod(0o755)
     shutil.copyfile(root / "pngsuite/basn6a08.png", root / "formats/really_a_png.JPEG")
     for transform in (None, EVAL):
@@ -118,8 +118,8 @@ def test_odd_images_come_out_as_imagefolder_gives_them(real_data, tmp_path, caps
         ("formats/16bit*", "mode: F", lambda image: Image.fromarray(np.asarray(image).astype(np.float32))),
     ],
 )
-def test_exif_and_mode(real_data, tmp_path, names, option, expected):
+def test_exif_and_mode(real_images, tmp_path, names, option, expected):
     (tmp_path / "in").mkdir()
-    paths = [shutil.copy(path, tmp_path / "in") for path in sorted((real_data / "odd-images").glob(names))]
+    paths = [shutil.copy(path, tmp_path / "in") for path in sorted((real_images / "odd-images").glob(names))]
     (tmp_path / "recipe.yaml").write_text(f"output: out\nsplits:\n  all:\n    images: in\n    {option}\n")
     assert_same(list(cachecomp.build(tmp_path / "recipe.yaml")["all"]), [expected(Image.open(path)) for path in paths])

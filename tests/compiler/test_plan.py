@@ -110,9 +110,9 @@ def test_any_deterministic_pipeline_is_exact(photos, tmp_path_factory, transform
     assert_serves(cachecomp.build(dataset, tmp_path_factory.mktemp("any")), dataset, batch_size=1)
 
 
-def test_real_photographs_are_exact(real_data, tmp_path):
+def test_real_photographs_are_exact(real_images, tmp_path):
     dataset = ImageFolder(
-        real_data / "imagenet", T.Compose([T.Resize(256), T.CenterCrop(224), T.ToTensor(), NORMALIZE])
+        real_images / "imagenet", T.Compose([T.Resize(256), T.CenterCrop(224), T.ToTensor(), NORMALIZE])
     )
     ours = cachecomp.DataLoader(cachecomp.build(dataset, tmp_path), 64)
     for batch, expected in zip(ours, torch.utils.data.DataLoader(dataset, 64), strict=True):

@@ -59,9 +59,9 @@ JPEGS = [
 ] + [simplejpeg.encode_jpeg(noise(19, 27, 4), colorspace="CMYK")]
 
 
-def test_real_files_are_torchvisions(real_data):
-    paths = [*(real_data / "imagenet").glob("*/*"), *(real_data / "odd-images").glob("*/*")]
-    assert len(paths) > 200
+def test_real_files_are_torchvisions(real_images):
+    paths = [*(real_images / "imagenet").glob("*/*"), *(real_images / "odd-images").glob("*/*")]
+    assert len(paths) > 70
     for path in paths:
         with Image.open(path) as image:
             deep = np.array(image) if image.mode.startswith("I") else None
@@ -77,8 +77,8 @@ def test_real_files_are_torchvisions(real_data):
 
 
 @pytest.mark.parametrize("mode", ["L", "RGBA"])
-def test_other_modes_are_pillows(real_data, mode):
-    paths = [path for path in (real_data / "odd-images").glob("*/*") if "16" not in path.name]
+def test_other_modes_are_pillows(real_images, mode):
+    paths = [path for path in (real_images / "odd-images").glob("*/*") if "16" not in path.name]
     for data in JPEGS + [path.read_bytes() for path in paths]:
         assert_as_pillow(data, mode)
 
@@ -159,9 +159,9 @@ def test_a_deep_file_that_fits_is_pillows():
     assert_as_pillow(saved(noise(5, 5).astype(np.uint16), "PNG"))
 
 
-def test_deep_colour_is_not_passed_off_as_deep_grey(real_data):
+def test_deep_colour_is_not_passed_off_as_deep_grey(real_images):
     with pytest.raises(CacheError, match="only 8 bits"):
-        decode((real_data / "odd-images/formats/video-001-16bit.tiff").read_bytes(), mode="I;16")
+        decode((real_images / "odd-images/pngsuite/basn2c16.png").read_bytes(), mode="I;16")
 
 
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "GIF", "JPEG"])

@@ -23,8 +23,8 @@ def test_any_window_is_pillows(shape, size, data):
     assert np.array_equal(result, resized[:, top : top + height, left : left + width])
 
 
-def test_imagenet_is_torchvisions(real_data):
-    for path in sorted((real_data / "imagenet").glob("*/*")):
+def test_imagenet_is_torchvisions(real_images):
+    for path in sorted((real_images / "imagenet").glob("*/*")):
         image = Image.open(path).convert("RGB")
         resized = transforms.Resize(256)(image)
         size = resized.size[::-1]
