@@ -16,6 +16,8 @@ from cachecomp.errors import CacheError
 
 
 class _Commands(click.Group):
+    """A command group that shows errors as short messages, unless CACHECOMP_TRACEBACK is set."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -17,8 +17,11 @@ def verify(cache: str) -> None:
     from cachecomp.store.splits import splits_in
     from cachecomp.store.verify import verify
 
-    where, bad, refusals = location(cache), 0, []
-    for split in splits_in(where) if isinstance(where, Path) else [where]:
+    where = location(cache)
+    splits = splits_in(where) if isinstance(where, Path) else [where]
+    bad = 0
+    refusals = []
+    for split in splits:
         try:
             manifest, damaged = verify(split)
         except CacheError as error:  # The other splits are still worth checking.

@@ -2,5 +2,5 @@
 
 
 def printable(name: object) -> str:
-    """With line breaks and other control characters as escapes."""
+    """Replace line breaks and other control characters by escapes."""
     return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in str(name))

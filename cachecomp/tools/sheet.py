@@ -19,12 +19,14 @@ Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 @dataclass(frozen=True)
 class CaptionedSample:
+    """One sample as `preview` shows it."""
+
     caption: str
     images: list[Image.Image]  # The stored one, then the live ones.
 
 
 def draw_sheet(sections: Sequence[tuple[str, Sequence[CaptionedSample]]]) -> Image.Image:
-    """Each section is a heading and its cards, which have equally many images."""
+    """Draw sections, each a heading and a grid of samples. A section's samples have equally many images."""
     grids = []
     for _, entries in sections:
         tiles = len(entries[0].images)
@@ -49,6 +51,7 @@ def draw_sheet(sections: Sequence[tuple[str, Sequence[CaptionedSample]]]) -> Ima
 
 
 def _tile(image: Image.Image) -> Image.Image:
+    """Scale an image to fit a square tile, and centre it there."""
     scale = TILE / max(image.size)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     fitted = image.convert("RGBA").resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
@@ -58,6 +61,7 @@ def _tile(image: Image.Image) -> Image.Image:
 
 
 def _write(draw: ImageDraw.ImageDraw, corner: tuple[int, int], text: str, room: int, colour: str) -> None:
+    """Draw a line of text, shortened to fit `room` pixels."""
     text, font = legible(printable(text[:room]))
     shown, kept = text, len(text)
     while kept and font.getlength(shown) > room:
@@ -67,7 +71,10 @@ def _write(draw: ImageDraw.ImageDraw, corner: tuple[int, int], text: str, room: 
 
 
 def legible(text: str) -> tuple[str, Font]:
-    """The font that has most of its characters. The rest become escapes, which unlike boxes can be told apart."""
+    """Choose the font that has most of a text's characters.
+
+    Returns the text with the rest as escapes, which unlike boxes can be told apart, and the font.
+    """
     font = max(_fonts(), key=lambda font: sum(_has(font, sign) for sign in text))
     return "".join(sign if _has(font, sign) else ascii(sign)[1:-1] for sign in text), font
 

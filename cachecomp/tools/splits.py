@@ -8,7 +8,7 @@ from cachecomp.store.splits import splits_in
 
 
 def open_splits(path: str) -> dict[str, Cache]:
-    """One split, or all in a recipe's output, by the names of their folders."""
+    """Open one split, or all in a recipe's output. Returns them by the names of their folders, "train" first."""
     folder = Path(path).expanduser()
     if (roots := splits_in(folder)) == [folder]:
         return {folder.absolute().name: cachecomp.open(path)}  # As given, since Path would spoil a URL.

@@ -19,7 +19,10 @@ _MOST_UNNAMED_CLASSES = 10_000
 
 
 def summarise(cache: Cache, exact: bool = False) -> dict[str, Any]:
-    """It reads only what is stored, and so runs no live step."""
+    """Describe a cache as JSON data, for `cachecomp inspect`.
+
+    It reads only what is stored, and so runs no live step.
+    """
     generation = cache._generation
     manifest, images = generation.manifest, image_fields(generation.manifest)
     fields = {}
@@ -39,16 +42,17 @@ def summarise(cache: Cache, exact: bool = False) -> dict[str, Any]:
         "shards": len(manifest.shards),
         "fields": fields,
         "pipelines": [
-            {key: getattr(each, key) for key in ("members", "max_short_side", "cached", "live")}
-            for each in manifest.pipelines
-            if each.cached or each.live or each.max_short_side
+            {key: getattr(pipeline, key) for key in ("members", "max_short_side", "cached", "live")}
+            for pipeline in manifest.pipelines
+            if pipeline.cached or pipeline.live or pipeline.max_short_side
         ],
-        "skipped": [{"index": each.index, "name": each.name, "reason": each.reason} for each in manifest.skipped],
+        "skipped": [{"index": bad.index, "name": bad.name, "reason": bad.reason} for bad in manifest.skipped],
         "fitted": manifest.fitted,
     }
 
 
 def _shape_range(field: FieldReader) -> dict[str, list[int]]:
+    """The least and the largest size in each dimension, for a field of unequal rows."""
     if field.equal_rows:
         return {}
     extremes = []
@@ -70,6 +74,7 @@ def _stacked_rows(field: FieldReader) -> Iterator[NDArray[Any]]:
 
 
 def _pixels(field: FieldReader, exact: bool) -> dict[str, Any]:
+    """The mean and std of each channel. Unless `exact`, those of a large field come from a seeded sample."""
     count = field.rows if exact else min(field.rows, max(1, field.rows * EXACT_BYTES // max(1, field.size)))
 
     def blocks() -> Iterator[NDArray[Any]]:
@@ -85,6 +90,7 @@ def _pixels(field: FieldReader, exact: bool) -> dict[str, Any]:
 
 
 def _classes(manifest: Manifest, name: str, field: FieldReader) -> list[dict[str, Any]]:
+    """Count the samples of each class, if this field holds labels."""
     names = manifest.classes if name == manifest.targets else manifest.fitted.get(name, {}).get("classes")
     if not field.equal_rows or (not names and name != manifest.targets):
         return []
@@ -104,4 +110,5 @@ def _classes(manifest: Manifest, name: str, field: FieldReader) -> list[dict[str
 
 
 def class_name(names: list[Any] | None, index: int) -> Any:
+    """A label's name, or its number as text if it has none."""
     return names[index] if names and 0 <= index < len(names) else str(index)

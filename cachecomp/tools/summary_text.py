@@ -12,25 +12,32 @@ _MOST_WORDS = 8
 
 
 def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines that `cachecomp inspect` prints for the result of `summarise`."""
     size = f"{size_text(summary['bytes'])} in {counted(summary['shards'], summary['format'] + ' shard')}"
     yield printable(f"{summary['path']}: {counted(summary['samples'], 'sample')}, {size}")
     for name, field in summary["fields"].items():
         yield from _entry("field", [*_field_lines(name, field), *_fitted_lines(summary["fitted"].get(name, {}))])
     for pipeline in summary["pipelines"]:
-        whose = f" (on {', '.join(map(repr, pipeline['members'])) or 'all'})" * (len(summary["pipelines"]) > 1)
-        shrink = [f"shrink to a short side of {pipeline['max_short_side']}"] * bool(pipeline["max_short_side"])
-        yield from _entry("cached", [(", ".join([*shrink, *map(_step, pipeline["cached"])]) or "no steps") + whose])
+        whose = ""
+        if len(summary["pipelines"]) > 1:
+            whose = f" (on {', '.join(map(repr, pipeline['members'])) or 'all'})"
+        cached = list(map(_step, pipeline["cached"]))
+        if pipeline["max_short_side"]:
+            cached.insert(0, f"shrink to a short side of {pipeline['max_short_side']}")
+        yield from _entry("cached", [(", ".join(cached) or "no steps") + whose])
         yield from _entry("live", [(", ".join(map(_step, pipeline["live"])) or "no steps") + whose])
-    skipped = [f"  {each['name']}: {each['reason']}" for each in summary["skipped"]]
+    skipped = [f"  {bad['name']}: {bad['reason']}" for bad in summary["skipped"]]
     yield from _entry("skipped", [counted(len(skipped), "sample"), *skipped] if skipped else ["none"])
 
 
 def _entry(heading: str, lines: Sequence[str]) -> Iterator[str]:
+    """Indent some lines, with a heading beside the first."""
     return (f"  {heading if number == 0 else '':8}{printable(line)}" for number, line in enumerate(lines))
 
 
 def _step(plain: dict[str, Any]) -> str:
-    return f"{Step(plain['name'], plain['api'], plain['args'])}{' (your own)' * (plain['api'] == 'user')}"
+    step = Step(plain["name"], plain["api"], plain["args"])
+    return f"{step} (your own)" if step.is_user else str(step)
 
 
 def _field_lines(name: str, field: dict[str, Any]) -> Iterator[str]:
@@ -48,23 +55,24 @@ def _field_lines(name: str, field: dict[str, Any]) -> Iterator[str]:
         mean, std = (", ".join(f"{value:.4g}" for value in pixels[key]) for key in ("mean", "std"))
         yield f"  mean: [{mean}], std: [{std}] ({source}, {scale})"
     if classes := field.get("classes"):
-        counts = [each["count"] for each in classes]
+        counts = [entry["count"] for entry in classes]
         spread = f"classes, of {min(counts):,} to {max(counts):,} samples" if len(classes) > 1 else "class"
         yield f"  {len(classes):,} {spread}:"
         width = len(f"{max(counts):,}")
-        yield from _shortened([f"    {each['count']:{width},}  {each['name']}" for each in classes], "    ")
+        yield from _shortened([f"    {entry['count']:{width},}  {entry['name']}" for entry in classes], "    ")
 
 
 def _fitted_lines(fitted: dict[str, Any]) -> Iterator[str]:
+    """Yield a line for each of a table field's columns, with its statistics or vocabulary."""
     lines = []
     for place, column in enumerate(fitted.get("columns", ())):
         facts = [f"{key} {fitted[key][place]:.6g}" for key in ("mean", "std", "fill") if key in fitted]
         if "vocabularies" in fitted:
             words = fitted["vocabularies"][place]
-            more = ", ..." * (len(words) > _MOST_WORDS)
-            facts.append(
-                f"{counted(len(words), 'value')}: {', '.join(each[:30] for each in words[:_MOST_WORDS])}{more}"
-            )
+            shown = [word[:30] for word in words[:_MOST_WORDS]]
+            if len(words) > _MOST_WORDS:
+                shown.append("...")
+            facts.append(f"{counted(len(words), 'value')}: {', '.join(shown)}")
         lines.append(f"  {column}: {', '.join(facts)}" if facts else f"  {column}")
     yield from _shortened(lines, "  ")
 

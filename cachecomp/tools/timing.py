@@ -21,6 +21,8 @@ _MOST_WORKERS = 32
 
 @dataclass(frozen=True)
 class Rate:
+    """How many samples a loader gave in how much time."""
+
     samples: int
     seconds: float
     workers: int
@@ -32,6 +34,8 @@ class Rate:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The rates of torch's DataLoader on a dataset, and of ours on its cache."""
+
     on_the_fly: Rate  # With torch's best worker count.
     cached: Rate
     tried: tuple[Rate, ...]  # All of torch's.
@@ -44,7 +48,7 @@ class Comparison:
 
 
 def measure(loader: Iterable[Any], seconds: float, *, samples: int, batch_size: int, workers: int) -> Rate:
-    """The steady rate of a loader whose epochs have so many `samples`, over as many epochs as fit the time.
+    """Time a loader's steady rate, over as many epochs of so many `samples` as fit the time.
 
     Workers deliver in rounds. The first pays for starting them and is not counted; of the rest, only whole ones are.
     """
@@ -58,11 +62,13 @@ def measure(loader: Iterable[Any], seconds: float, *, samples: int, batch_size: 
             if left == samples:
                 raise ValueError("the loader gave no batch; a dataset that can be iterated only once cannot be timed")
 
-    stream, one_round = sizes(), max(1, workers)
+    stream = sizes()
+    one_round = max(1, workers)
     begun = time.perf_counter()
     sum(itertools.islice(stream, one_round))
     started = now = time.perf_counter()
-    end, count = max(begun + seconds, started + seconds / 2), 0
+    end = max(begun + seconds, started + seconds / 2)
+    count = 0
     while not count or now < end:
         count += sum(itertools.islice(stream, one_round))
         now = time.perf_counter()
@@ -94,7 +100,10 @@ def compare(dataset: Any, cache: Cache, *, seconds: float = 20, batch_size: int 
 
 
 def _stacks(cache: Cache) -> bool:
-    """Judged by some samples across the cache, and those whose stored shapes are at the extremes."""
+    """Whether the samples can be collated into tensors.
+
+    It tries some across the cache, and those whose stored shapes are at the extremes.
+    """
     rows = set(range(0, len(cache), -(-len(cache) // 16)))
     for field in cache._generation.fields.values():
         if field.equal_rows:
@@ -110,7 +119,7 @@ def _stacks(cache: Cache) -> bool:
 
 
 def _fitting_batch_size(dataset: Any, most: int, seconds: float) -> int:
-    """Small enough that every worker gets batches, and that several fit the time."""
+    """Choose a batch size small enough that every worker gets batches, and that several fit the time."""
     samples = iter(data.DataLoader(dataset, batch_size=None, collate_fn=lambda sample: None))
     next(samples)  # It pays for imports.
     started, count = time.perf_counter(), 0
@@ -118,5 +127,5 @@ def _fitting_batch_size(dataset: Any, most: int, seconds: float) -> int:
         count += 1
         if time.perf_counter() - started > seconds / 4:
             break
-    each = (time.perf_counter() - started) / max(1, count)
-    return power_of_two(min(_BATCH_SIZE, most, seconds / 3 / max(each, 1e-9)))
+    per_sample = (time.perf_counter() - started) / max(1, count)
+    return power_of_two(min(_BATCH_SIZE, most, seconds / 3 / max(per_sample, 1e-9)))

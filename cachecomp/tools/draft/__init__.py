@@ -1,4 +1,4 @@
-"""Drafting a recipe from a look at the data."""
+"""Drafting a recipe from a look at the data, for `cachecomp init`."""
 
 from cachecomp.tools.draft.file import write_recipe
 

@@ -22,6 +22,12 @@ _LONG_TEXT = 60
 
 
 class DraftFields:
+    """Guesses a recipe's fields from a table's surveyed columns.
+
+    The results are `specs` with a comment column in `remarks`, the `ids` and `nameless` columns that are left out,
+    `warnings` for the user, and the `profile` of any images.
+    """
+
     def __init__(
         self, writer: RecipeWriter, table: Path, header: Header, columns: list[Column], label: str | None
     ) -> None:
@@ -36,10 +42,15 @@ class DraftFields:
             self.warnings.append(f"Left out, as several columns have the same name: {to_yaml(shared)}")
         self.nameless = [place + 1 for place, name in enumerate(header.names) if not name]
 
-        asked = next((each for each in columns if label is not None and each.place == header.find(label)), None)
-        pixels, shape, self.profile = pixel_columns([each for each in columns if each is not asked]) or ([], [], None)
-        taken = {each.place for each in pixels}
-        columns = [each for each in columns if each.place not in taken]
+        asked = None
+        if label is not None:
+            place = header.find(label)
+            asked = next((column for column in columns if column.place == place), None)
+        pixels: list[Column] = []
+        if found := pixel_columns([column for column in columns if column is not asked]):
+            pixels, shape, self.profile = found
+        taken = {column.place for column in pixels}
+        columns = [column for column in columns if column.place not in taken]
         self._label = asked or self._guess_label(columns)
         if pixels:
             self._add("image", {"type": "image", "columns": self._listed(pixels), "shape": shape})
@@ -55,13 +66,15 @@ class DraftFields:
             self._add(column.name, {"type": "text", "column": column.name}, remark)
         if self._label:
             self._add_label(self._label)
-        self._warn_of_codes(
-            kinds["number"] + ([self._label] if "target" in self.specs and self._label else []), columns
-        )
+        quantities = list(kinds["number"])
+        if self._label and "target" in self.specs:
+            quantities.append(self._label)
+        self._warn_of_codes(quantities, columns)
         if not self.specs:
             raise CacheError(" ".join([f"{table.name} has no column to train on, ids aside.", *self.warnings]))
 
     def _warn_of_codes(self, quantities: list[Column], columns: list[Column]) -> None:
+        """Warn of columns where it is unclear whether numbers are quantities or codes."""
         for column in columns:
             if column.code:
                 self.warnings.append(
@@ -79,21 +92,30 @@ class DraftFields:
             self.warnings.append(f"These columns, too, spell a number in two ways: {to_yaml(more)}")
 
     def _add(self, name: str, spec: dict[str, Any], remark: str = "") -> None:
+        """Add a field, under this name if it is a plain and unused one, and else under a name like it."""
         if not re.fullmatch(r"[A-Za-z]\w{0,40}", name, re.ASCII) or (name == "label" and spec["type"] == "text"):
             name = spec["type"]
-        name = next(
-            each for n in range(len(self.specs) + 1) if (each := f"{name}_{n + 1}" if n else name) not in self.specs
-        )
-        self.specs[name], self.remarks[name] = spec, remark
+        unused, number = name, 1
+        while unused in self.specs:
+            number += 1
+            unused = f"{name}_{number}"
+        self.specs[unused] = spec
+        self.remarks[unused] = remark
 
     def _guess_label(self, columns: list[Column]) -> Column | None:
-        usable = [each for each in columns if each.filled and (each.numeric or not _is_prose(each) or not each.varied)]
+        """Pick a column with a name such as "label", or failing that the last or first if it has few values."""
+        usable = [
+            column
+            for column in columns
+            if column.filled and (column.numeric or not _is_prose(column) or not column.varied)
+        ]
         for name in _LABEL_NAMES:
             for column in usable:
                 if fold(column.name) in (name, f"{name}_id", f"{name}_name") and not names_images(column):
                     return column
-        plain = [each for each in columns if not each.named_as_id]
-        for column in plain[-1:] + plain[:1] if len(self._header.names) > 1 else ():
+        plain = [column for column in columns if not column.named_as_id]
+        ends = plain[-1:] + plain[:1] if len(self._header.names) > 1 else []
+        for column in ends:
             few = 2 <= len(column.counts or ()) <= _MOST_GUESSED_CLASSES and not column.varied
             if few and not column.missing and not column.stray and (not column.numeric or column.high < 1000):
                 self.warnings.append(
@@ -104,6 +126,7 @@ class DraftFields:
         return None
 
     def _kind(self, column: Column) -> str:
+        """Classify a column as "label", "file", "id", "number", "text", "category" or "none"."""
         many = column.rows >= _FEWEST_TO_JUDGE
         if column is self._label:
             return "label"
@@ -126,13 +149,21 @@ class DraftFields:
         return "none"
 
     def _add_files(self, column: Column) -> None:
+        """Add an image field if the column names files near the table.
+
+        Otherwise keep the names as text, or drop them as ids.
+        """
         spec = {"type": "image", "column": column.name}
         if found := find_files(column, self._table):
             root, suffix, paths = found
             profile = ImageProfile.of_files(paths)
             self.profile = self.profile or profile
-            spec |= {"root": self._writer.path(root)} | ({"suffix": suffix} if suffix else {})
-            self._add("image", spec | ({} if self.profile.mode == "RGB" else {"mode": self.profile.mode}))
+            spec["root"] = self._writer.path(root)
+            if suffix:
+                spec["suffix"] = suffix
+            if self.profile.mode != "RGB":
+                spec["mode"] = self.profile.mode
+            self._add("image", spec)
         elif names_images(column):
             self._add("file", spec | {"type": "text"})
             self.warnings.append(
@@ -145,7 +176,7 @@ class DraftFields:
 
     def _add_numbers(self, columns: list[Column]) -> None:
         if columns:
-            missing_spellings = {"missing": "median"} if any(each.missing for each in columns) else {}
+            missing_spellings = {"missing": "median"} if any(column.missing for column in columns) else {}
             spec = {"type": "number", "columns": self._listed(columns), **missing_spellings, "standardize": True}
             self._add("numbers", spec, "One float32 vector, with the training split's statistics.")
 
@@ -153,11 +184,11 @@ class DraftFields:
         if columns:
             # "None" is more often an answer than the lack of one.
             missing_spellings = sorted(
-                {gap for each in columns for gap in each.missing_spellings if gap.lower() not in ("", "none")}
+                {gap for column in columns for gap in column.missing_spellings if gap.lower() not in ("", "none")}
             )
             spec = {
                 "type": "category",
-                "columns": [each.name for each in columns],
+                "columns": [column.name for column in columns],
                 **({"missing": missing_spellings} if missing_spellings else {}),
             }
             self._add("categories", spec, "A code for each column; 0 is missing or unseen.")
@@ -171,7 +202,7 @@ class DraftFields:
             self._add("label", {"type": "label", "column": column.name})
 
     def _listed(self, columns: list[Column]) -> str | list[str]:
-        """A pattern in place of a long list, if one fits just these."""
+        """The `columns` of a field: their names, or a pattern in place of a long list if one fits just these."""
         names = [column.name for column in columns]
         pattern = re.sub(r"\d+", "*", names[0])
         if len(names) <= _MOST_LISTED_COLUMNS or "*" not in pattern or "[" in pattern or self._header.spells(pattern):
@@ -183,12 +214,13 @@ class DraftFields:
 
 
 def _is_prose(column: Column) -> bool:
-    """Several words, or a long run in a script that puts no spaces between them."""
+    """Whether most cells have several words, or a long run in a script that puts no spaces between them."""
     filled = column.filled
     return sum(len(text.split()) > 1 or (not text.isascii() and len(text) > 8) for text in filled) > len(filled) / 2
 
 
 def _is_redundant(column: Column, label: Column) -> bool:
+    """Whether a column's values correspond one to one with the label's, and so would give it away."""
     if column.varied or not column.counts or sorted(column.counts.values()) != sorted((label.counts or {}).values()):
         return False
     pairs = set(zip(map(name_of, column.sample), map(name_of, label.sample), strict=True))

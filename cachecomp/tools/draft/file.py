@@ -1,6 +1,5 @@
 """Where a drafted recipe and its cache go."""
 
-import itertools
 import os
 from pathlib import Path
 
@@ -12,7 +11,10 @@ from cachecomp.tools.draft.writer import RecipeWriter
 def write_recipe(
     data: str, file: str | None = None, *, force: bool = False, label: str | None = None, encoding: str = "utf-8"
 ) -> tuple[Path, RecipeWriter]:
-    """A recipe for an image folder or a table. It is written even if the page has an `build_error`, to be edited."""
+    """Write a recipe for an image folder or a table. Returns its path, and the writer with its warnings.
+
+    It is written even if the writer has a `build_error`, so that the user can edit it.
+    """
     source = Path(os.path.abspath(os.path.expanduser(data)))
     if not source.exists():
         near = os.listdir(source.parent) if source.parent.is_dir() else []
@@ -56,12 +58,17 @@ def write_recipe(
 
 
 def _output(folder: Path, name: str, source: Path) -> Path:
-    """Outside the images, where it would count as a class, and clear of other people's files."""
+    """Choose the recipe's `output`: outside the images, where it would count as a class, and clear of other people's
+    files.
+    """
     first = folder / "cache" / name
     if source in first.resolve().parents or first.parent.is_file():
         first = (source.parent if source in (folder, *folder.parents) else folder) / f"{name}-cache"
-    choices = itertools.chain([first], (first.with_name(f"{first.name}-{number}") for number in itertools.count(2)))
-    return next(each for each in choices if each != source and (not each.exists() or _holds_only_caches(each)))
+    output, number = first, 1
+    while output == source or (output.exists() and not _holds_only_caches(output)):
+        number += 1
+        output = first.with_name(f"{first.name}-{number}")
+    return output
 
 
 def _holds_only_caches(folder: Path) -> bool:

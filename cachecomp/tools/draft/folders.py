@@ -1,4 +1,4 @@
-"""The splits of an image folder."""
+"""Drafting the splits of a recipe for a folder of images."""
 
 import os
 from dataclasses import dataclass, replace
@@ -17,6 +17,8 @@ _SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation",
 
 @dataclass(frozen=True)
 class _Split:
+    """A folder of images that becomes a split."""
+
     root: Path
     listing: Listing
     classes: list[str]  # Empty where there are no labels.
@@ -25,6 +27,7 @@ class _Split:
 
 
 def draft_folder(writer: RecipeWriter, root: Path) -> None:
+    """Write the `splits` for a folder: its subfolders that are named like splits, or else parts of the whole."""
     inside = _subfolders(root)
     named = {split: found for split, names in _SPLITS.items() for found in inside[::-1] if found.lower() in names}
     if "train" not in named and len(named) < len(inside):
@@ -75,6 +78,7 @@ def _subfolders(root: Path) -> list[str]:
 
 
 def _scan(root: Path) -> _Split:
+    """List a split's images. Its subfolders are classes if most images are in them."""
     try:
         everything = Listing.of(root, None)
     except CacheError as error:
@@ -92,6 +96,7 @@ def _scan(root: Path) -> _Split:
 
 
 def _can_hold_out(split: _Split) -> bool:
+    """Whether a split has enough images to give some to validation."""
     try:
         for part in PARTS.values():
             split.listing.part(split.root, part, seed=0)

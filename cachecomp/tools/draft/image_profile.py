@@ -26,6 +26,8 @@ _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 @dataclass
 class ImageProfile:
+    """The mode, sizes and channel statistics of a sample of images, and the recipe lines that follow from them."""
+
     mode: str
     sizes: list[tuple[int, int]]  # Height and width.
     alike: bool = False  # All images, not just the sampled ones, are known to have one size.
@@ -35,6 +37,7 @@ class ImageProfile:
 
     @staticmethod
     def of_files(paths: Sequence[str]) -> "ImageProfile":
+        """Profile a seeded sample of these files. All its headers are read, but only so many pixels are decoded."""
         sample = random.Random(0).sample(paths, min(len(paths), _MOST_FILES))
         headers = {}
         with warnings.catch_warnings(action="ignore"):
@@ -45,7 +48,8 @@ class ImageProfile:
             deep = {path for path, (mode, _) in headers.items() if mode.startswith(("I", "F"))}
             grey = all(mode in ("1", "L", "LA") or path in deep for path, (mode, _) in headers.items())
             sizes = [size for _, size in headers.values()]
-            profile = ImageProfile("RGB" if not grey else "F" if deep else "L", sizes)
+            grey_mode = "F" if deep else "L"
+            profile = ImageProfile(grey_mode if grey else "RGB", sizes)
             profile.alike = len(set(sizes)) == 1 and len(sample) == len(paths)
             allowance, chosen = _MOST_DECODED_PIXELS, []
             for path in sample:
@@ -69,15 +73,18 @@ class ImageProfile:
                 yield pixels.transpose(2, 0, 1)[None]
 
     def measure(self, images: Iterable[NDArray[Any]]) -> None:
+        """Set `statistics` from batches of planar images."""
         if found := channel_statistics(images):
             mean, std = ([float(f"{value:.4g}") for value in values] for values in found)
             self.statistics = {"mean": mean, "std": [value or 1.0 for value in std]}
 
     @property
     def short_side(self) -> int:
+        """The median of the images' shorter sides."""
         return statistics.median_low(map(min, self.sizes))
 
     def describe(self, writer: RecipeWriter, depth: int) -> None:
+        """Write a comment on what the images are like, and warn of those that cannot be read."""
         kind = {"RGB": "colour", "L": "grey", "F": "grey, with more than 8 bits"}[self.mode]
         height, width = self.sizes[0]
         size = f"{height}x{width}" if len(set(self.sizes)) == 1 else f"mostly about {self.short_side} on the short side"
@@ -87,13 +94,14 @@ class ImageProfile:
             writer.warn(depth, f"`on_error: skip` is set, as {count} could not be read. {min(self.broken)}")
 
     def write_reading(self, writer: RecipeWriter, depth: int) -> None:
-        """The keys that say how a file is decoded."""
+        """Write the keys that say how a file is decoded."""
         if self.mode != "RGB":
             writer.put(depth, "mode", self.mode, "One channel. RGB gives three, as torchvision's loader does.")
         if self.rotated:
             writer.comment(depth, "exif: true  # Some images are stored on their side; this turns them upright.")
 
     def write_steps(self, writer: RecipeWriter, depth: int, training: bool) -> None:
+        """Write a split's `transforms`: ImageNet's for photographs, and else ones that keep the images' own size."""
         if self.broken:
             writer.put(depth, "on_error", "skip")
         photos = self.mode == "RGB" and self.short_side >= _PHOTO_SIDE
@@ -113,7 +121,9 @@ class ImageProfile:
                 steps.append(("Resize", {"size": size}, "In case an image outside the sample has another size."))
         else:
             size = min(self.short_side, 224)
-            steps += [("Resize", {"size": size}, "")] + [("CenterCrop", {"size": size}, "")] * (not training)
+            steps.append(("Resize", {"size": size}, ""))
+            if not training:
+                steps.append(("CenterCrop", {"size": size}, ""))
         if training:
             steps.append(("RandomCrop", {"size": size, "padding": min(self.short_side, 224) // 8}, _LIVE))
         return steps

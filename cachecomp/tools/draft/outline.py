@@ -20,7 +20,7 @@ _DELIMITERS = "\t;|,"  # Where several fit, the earlier is less likely to be par
 
 
 def outline(path: Path, encoding: str) -> tuple[dict[str, Any], list[str]]:
-    """The keys that a split needs to read the file, and the names of its columns."""
+    """Guess how a file is laid out. Returns the keys that a split needs to read it, and the names of its columns."""
     try:
         options = CsvOptions(csv=path.name, encoding=encoding)
     except ValueError as error:
@@ -28,8 +28,9 @@ def outline(path: Path, encoding: str) -> tuple[dict[str, Any], list[str]]:
     try:
         head = CsvReader({}, options, path.parent).head.lines()
     except CacheError as error:
-        hint = " `cachecomp init` takes it as --encoding; for images, name their folder." * ("`encoding`" in str(error))
-        raise CacheError(f"{error}{hint}") from None
+        if "`encoding`" not in str(error):
+            raise
+        raise CacheError(f"{error} `cachecomp init` takes it as --encoding; for images, name their folder.") from None
     delimiter, rows = _delimited(*without_sep_lines(head))
     if not rows:
         raise CacheError(f"{path.name} is empty.")
@@ -50,6 +51,8 @@ def outline(path: Path, encoding: str) -> tuple[dict[str, Any], list[str]]:
 
 
 def _delimited(head: list[str], declared: str | None) -> tuple[str, Rows]:
+    """Choose the delimiter that splits the first lines most evenly. Returns it with those rows."""
+
     def read(delimiter: str, quote: str | None = '"') -> Rows:
         return [cells for _, cells in islice(Dialect(delimiter, quote, spaced=True).rows(head), _ROWS)]
 
@@ -73,6 +76,7 @@ def _usual_width(rows: Rows) -> tuple[int, float]:
 
 
 def _is_header(first: list[str], body: Rows) -> bool:
+    """Whether the first row looks like names, judged by how it differs from the rows below."""
     if not body:
         return not any(map(NUMERAL.fullmatch, first))
     columns = [

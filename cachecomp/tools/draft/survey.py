@@ -1,4 +1,4 @@
-"""What each column of a table holds. The first rows propose its kind, and the whole file has the last word."""
+"""What each column of a table holds. The first rows propose its kind, and the whole file decides it."""
 
 import functools
 import math
@@ -26,6 +26,8 @@ _ID = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|idx|unnamed: \d+)|.*[a-z]I
 
 @dataclass
 class Column:
+    """What has been seen of one column. `place` is its position in the file."""
+
     name: str
     place: int
     sample: list[str]  # From the first rows.
@@ -43,10 +45,12 @@ class Column:
 
     @property
     def named_as_id(self) -> bool:
+        """Whether its name is one such as "id", "user_id" or "index"."""
         return bool(_ID.fullmatch(self.name))
 
     @property
     def filled(self) -> list[str]:
+        """The sampled cells that are not missing."""
         return [text for text in self.sample if text.lower() not in MISSING]
 
     @property
@@ -55,6 +59,7 @@ class Column:
         return self.counts is None or len(self.counts) > (self.rows - self.missing) / 2
 
     def add(self, cells: Cells) -> None:
+        """Take in some rows."""
         found = self._numbers(cells) if self.numeric else self._texts(cells)
         self.rows += len(cells)
         if self.counts is not None:
@@ -91,7 +96,7 @@ class Column:
 
 
 def _number(text: str, decimal: str) -> float:
-    """NaN if it is missing, and infinite if it is no number that can be standardized."""
+    """Parse a cell: NaN if it is missing, and infinite if it is no number that can be standardized."""
     try:
         number = read_number(text, decimal, stated=True)
     except ValueError:
@@ -100,9 +105,14 @@ def _number(text: str, decimal: str) -> float:
 
 
 def _look_for_codes(reader: CsvReader, columns: list[Column], decimal: str) -> None:
-    """Reading a column as numbers loses its spellings, so they are looked at first, in the whole file."""
+    """Find the numeric columns that hold codes such as 007, or one number in two spellings.
+
+    It takes a pass of its own, since reading a column as numbers loses its spellings.
+    """
+    if not columns:
+        return
     seen: dict[int, set[str]] = {column.place: set() for column in columns}
-    for cells in reader.cells(texts=list(seen), numbers=()) if columns else ():
+    for cells in reader.cells(texts=list(seen), numbers=()):
         for column in columns:
             texts = cells.texts[column.place]
             column.code = column.code or texts.first_match(_CODE).strip()
@@ -119,7 +129,7 @@ def _look_for_codes(reader: CsvReader, columns: list[Column], decimal: str) -> N
 
 
 def survey(path: Path, keys: dict[str, Any], names: list[str]) -> tuple[Header, list[Column]]:
-    """The columns that a recipe can name: those whose name is there, and is theirs alone."""
+    """Read a whole file, and describe each column that has a name of its own. A recipe cannot name the others."""
     header = Header(names, path.name)
     usable = {place: name for place, name in enumerate(names) if name and header.matches(name) == [place]}
     if not usable:
@@ -137,8 +147,9 @@ def survey(path: Path, keys: dict[str, Any], names: list[str]) -> tuple[Header, 
         column.numeric = sum(words) <= texts.total() // 20 and not column.named_as_id
     reader = CsvReader(fields, CsvOptions(csv=path.name, decimal=decimal, **keys), path.parent)
     _look_for_codes(reader, [column for column in columns if column.numeric], decimal)
-    places = {numeric: [each.place for each in columns if each.numeric == numeric] for numeric in (False, True)}
-    for cells in reader.cells(texts=places[False], numbers=places[True]):
+    as_text = [column.place for column in columns if not column.numeric]
+    as_number = [column.place for column in columns if column.numeric]
+    for cells in reader.cells(as_text, as_number):
         for column in columns:
             column.add(cells)
     return header, columns

@@ -1,4 +1,4 @@
-"""The recipe for a table, tried on the table itself."""
+"""Drafting the recipe for a table, and trying it on the table itself."""
 
 import collections
 import contextlib
@@ -25,6 +25,7 @@ _AMBIGUITY_OPTIONS = {"quote": "none", "blank_rows": "skip", "repeated_headers":
 
 
 def draft_table(writer: RecipeWriter, path: Path, label: str | None, encoding: str) -> None:
+    """Write the `fields` and `splits` for a CSV file."""
     keys, names = outline(path, encoding)
     header, columns = _survey(path, keys, names)
     fields = DraftFields(writer, path, header, columns, label)
@@ -59,7 +60,10 @@ def draft_table(writer: RecipeWriter, path: Path, label: str | None, encoding: s
 
 
 def _survey(path: Path, keys: dict[str, Any], names: list[str]) -> tuple[Header, list[Column]]:
-    """Where only the user can say how to read the file, either way will do here: they need a recipe to say it in."""
+    """Survey the columns, settling an ambiguous file in either way.
+
+    Only the user can say which is right, and they need a recipe to say it in.
+    """
     try:
         return survey(path, keys, names)
     except CacheError as error:
@@ -80,8 +84,9 @@ def _choose_parts(writer: RecipeWriter, specs: Specs, keys: dict[str, Any], rows
         for table in tables:
             collections.deque(table.blocks(), maxlen=0)
             for paths in table.image_paths().values():
-                for row in (row for row, each in enumerate(paths) if not os.path.isfile(each)):
-                    raise CacheError(f"{table.place(row)}: there is no image {paths[row]}. Add it, or remove the row.")
+                for row, path in enumerate(paths):
+                    if not os.path.isfile(path):
+                        raise CacheError(f"{table.place(row)}: there is no image {path}. Add it, or remove the row.")
         return tables[0].fitted()
 
     def can_hold_out() -> bool:

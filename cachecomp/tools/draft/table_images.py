@@ -21,13 +21,16 @@ _MOST_ENTRIES = 2000  # Of a folder, when looking for the folders in it.
 
 
 def pixel_columns(columns: list[Column]) -> tuple[list[Column], list[int], ImageProfile] | None:
-    """Columns of bytes with numbered names that fill a square, their shape, and what the images are like."""
+    """Find numbered columns of bytes that fill a square. Returns them, their `shape` and the images' profile."""
     for _, alike in itertools.groupby(columns, lambda column: re.sub(r"\d+", "", column.name)):
         run = list(alike)
         # Without a header, the label's name is numbered too. It is the end that has a few small values.
         label_first = len(run[-1].counts or ()) < 2 or (len(run[0].counts or ()) > 1 and run[0].high <= run[-1].high)
         for pixels in (run, run[1:] if label_first else run[:-1]):
-            if not all(map(_holds_bytes, pixels)) or max((each.high for each in pixels), default=0) < _DIMMEST_WHITE:
+            if (
+                not all(map(_holds_bytes, pixels))
+                or max((column.high for column in pixels), default=0) < _DIMMEST_WHITE
+            ):
                 continue
             for channels in (1, 3):
                 side = math.isqrt(len(pixels) // channels)
@@ -42,13 +45,16 @@ def _holds_bytes(column: Column) -> bool:
 
 
 def _arranged(pixels: list[Column], channels: int, side: int) -> tuple[list[int], ImageProfile]:
+    """Work out whether the channels are planar or interleaved. Returns the `shape` and the images' profile."""
+
     def roughness(images: NDArray[Any]) -> float:
         return float(np.abs(np.diff(images.astype(np.int16), axis=2)).mean())
 
     spellings = {text for column in pixels for text in column.sample}
     values = {text: int(read_number(text, "," if "," in text else ".", stated=True) or 0) for text in spellings}
     rows = np.array([[values[text] for text in column.sample] for column in pixels], np.uint8).T
-    images, shape = rows.reshape(-1, channels, side, side), [side, side] if channels == 1 else [3, side, side]
+    images = rows.reshape(-1, channels, side, side)
+    shape = [side, side] if channels == 1 else [3, side, side]
     interleaved = rows.reshape(-1, side, side, channels).transpose(0, 3, 1, 2)
     if roughness(interleaved) < roughness(images):  # In the right order, a pixel resembles the one below it.
         images, shape = interleaved, [side, side, 3]
@@ -58,14 +64,18 @@ def _arranged(pixels: list[Column], channels: int, side: int) -> tuple[list[int]
 
 
 def names_images(column: Column) -> bool:
+    """Whether most cells end as image files do."""
     return sum(text.lower().endswith(IMG_EXTENSIONS) for text in column.filled) > len(column.filled) / 2
 
 
 def find_files(column: Column, table: Path) -> tuple[Path, str, list[str]] | None:
-    """The folder near the table that has most of the column's files, the ending that their names lack, and some."""
+    """Find the folder near the table that has most of a column's files.
+
+    Returns it, the suffix that the names lack, and the paths of the sampled files.
+    """
     names = [text.replace("\\", "/") for text in column.filled]
     near = _folders_in(table.parent)
-    roots = [table.parent, *near, *(inner for each in near[:50] for inner in _folders_in(each))]
+    roots = [table.parent, *near, *(inner for folder in near[:50] for inner in _folders_in(folder))]
     suffixes = [""]
     if names_images(column):
         roots += [table.parent.parent, *_folders_in(table.parent.parent)]
@@ -87,6 +97,8 @@ def find_files(column: Column, table: Path) -> tuple[Path, str, list[str]] | Non
 def _folders_in(folder: Path) -> list[Path]:
     try:
         with os.scandir(folder) as entries:
-            return sorted(Path(each.path) for each in itertools.islice(entries, _MOST_ENTRIES) if each.is_dir())[:200]
+            return sorted(Path(entry.path) for entry in itertools.islice(entries, _MOST_ENTRIES) if entry.is_dir())[
+                :200
+            ]
     except OSError:
         return []

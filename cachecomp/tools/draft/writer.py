@@ -1,4 +1,4 @@
-"""The text of a recipe: values that read back as they were given, and comments that stay comments."""
+"""Writing a recipe's YAML, so that values read back as they were given and comments stay comments."""
 
 import os
 import re
@@ -31,19 +31,28 @@ _Dumper.add_representer(str, _represent_text)
 
 
 def to_yaml(value: Any, width: int = sys.maxsize) -> str:
+    """A value in YAML's flow style, such as `{size: [28, 28]}`."""
     text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, allow_unicode=True, sort_keys=False, width=width)
     return text.strip()[1:-1].strip()
 
 
 @dataclass
 class RecipeWriter:
+    """Collects the lines of a recipe, and what the user must be told about it.
+
+    `depth` is a line's level of indentation.
+    """
+
     folder: Path  # Where the recipe will lie, resolved.
     lines: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # Guesses and omissions that the user must hear of.
     build_error: str | None = None  # Why it does not build yet.
 
     def put(self, depth: int, key: str, value: Any = None, remark: str = "", mark: str = "") -> None:
-        """Without a value it opens a block. `mark` is an anchor, or an alias."""
+        """Write a key with its value and a comment.
+
+        Without a value it opens a block. `mark` is an anchor, or an alias.
+        """
         indent = "  " * depth
         text = "" if value is None else to_yaml(value, _WIDTH - 24).replace("\n", f"\n{indent}")
         line = " ".join(filter(None, [f"{indent}{to_yaml(key)}:", mark, text]))
@@ -54,23 +63,26 @@ class RecipeWriter:
         self.lines.append(line)
 
     def steps(self, depth: int, steps: list[tuple[str, dict[str, Any], str]]) -> None:
+        """Write a `transforms` list. Each step is a name, its arguments and a comment."""
         self.put(depth, "transforms")
         for name, args, remark in steps:
             line = f"{'  ' * depth}  - {name}{f': {to_yaml(args)}' if args else ''}"
             self.lines.append(f"{line}  # {remark}" if remark else line)
 
     def comment(self, depth: int, text: str) -> None:
+        """Write a comment, wrapped to the width of the file."""
         start = "  " * depth + "# "
         self.lines += textwrap.wrap(
             printable(text), _WIDTH, initial_indent=start, subsequent_indent=start, break_on_hyphens=False
         )
 
     def warn(self, depth: int, text: str) -> None:
+        """Write a comment that `init` also prints."""
         self.warnings.append(printable(text))
         self.comment(depth, text)
 
     def path(self, target: Path) -> str:
-        """Relative to the recipe where the two are near, so that they can be moved together."""
+        """Spell a path for the recipe. It is relative where the two are near, so that they can be moved together."""
         shared = Path(os.path.commonpath([self.folder, target]))
         if shared == shared.parent or len(self.folder.parts) - len(shared.parts) > _MOST_STEPS_UP:
             return target.as_posix()
