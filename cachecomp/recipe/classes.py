@@ -43,7 +43,7 @@ class ClassNumbers:
         if splits[self.fit_split].imagefolder:
             return self.fit_split
         folders = [name for name, split in splits.items() if split.imagefolder]
-        names = {each for name in folders if not splits[name].omit for each in self._numberings(name)[0].numbers}
+        names = {label for name in folders if not splits[name].omit for label in self._numberings(name)[0].numbers}
         numbering = self._nearest(self.fit_split, names)
         if _are_related(numbering, names):
             return self.fit_split
@@ -131,8 +131,8 @@ class ClassNumbers:
     def _fields(self, name: str) -> list[str]:
         """The label and multilabel fields that a table split has."""
         sample = self._recipe.sample(name)
-        fields = [each for each in class_fields(self._recipe.fields) if each not in self._recipe.splits[name].omit]
-        return [each for each in fields if sample is None or each in sample]
+        fields = [field for field in class_fields(self._recipe.fields) if field not in self._recipe.splits[name].omit]
+        return [field for field in fields if sample is None or field in sample]
 
     def _nearest(self, name: str, classes: Collection[str]) -> Numbering:
         """Of a table's several label fields, the one that is about these classes."""
@@ -209,7 +209,7 @@ def _of_dataset(dataset: Any) -> list[Numbering]:
     numbers = numbers or Numbering.of(classes or ()).numbers
     if not numbers:
         return []
-    transforms = (getattr(each, "target_transform", None) for each in nested(dataset))
+    transforms = (getattr(part, "target_transform", None) for part in nested(dataset))
     if transform := next(filter(None, transforms), None):
         with contextlib.suppress(Exception):  # It may give other things than numbers.
             numbers = {name: operator.index(transform(number)) for name, number in numbers.items()}

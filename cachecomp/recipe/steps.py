@@ -30,7 +30,7 @@ def imported(document: YamlDocument, place: Place, reference: str) -> Any:
         raise document.error(place, f"cannot import {module_name}: {error!r}") from error
     for part in name.split("."):
         if not hasattr(found, part):
-            public = [each for each in dir(found) if not each.startswith("_")]
+            public = [member for member in dir(found) if not member.startswith("_")]
             raise document.error(place, f"{module_name} has no {name!r}. {suggest(part, public)}")
         found = getattr(found, part)
     return found
@@ -84,7 +84,7 @@ def _checked(document: YamlDocument, place: Place, factory: Any, args: dict[str,
     if not args and first is None:
         return args
     parameters = list(inspect.signature(factory).parameters.values())[0 if isinstance(factory, type) else 1 :]
-    names = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    names = [given.name for given in parameters if given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD)]
     if first is not None:
         return {next(iter(names), "argument"): first}
     is_open = len(names) < len(parameters) and not factory.__module__.startswith("torchvision")

@@ -95,7 +95,7 @@ class YamlDocument:
         """Turn a mapping into a struct, or raise an error for its first unknown key or wrong value."""
         if not isinstance(data, Mapping):
             raise self.error(place, f"expected keys with values, such as `{kind.__struct_fields__[0]}: ...`")
-        valid = {each.name: each.type for each in msgspec.structs.fields(kind)}
+        valid = {field.name: field.type for field in msgspec.structs.fields(kind)}
         for key in data:
             if key not in valid and key != kind.__struct_config__.tag_field:
                 raise self.error((*place, key), f"unknown key {key!r}. {suggest(key, valid)}")
@@ -105,7 +105,13 @@ class YamlDocument:
             message, _, at = str(error).partition(" - at `$.")
             key = re.split(r"[\[.`]", at)[0]
             if message.startswith("Invalid enum"):
-                choices = [c for each in get_args(valid[key]) for c in get_args(each) or [each] if isinstance(c, str)]
-                message = f"unknown {key} {data[key]!r}. {suggest(data[key], choices)}"
+                message = f"unknown {key} {data[key]!r}. {suggest(data[key], _literals(valid[key]))}"
             message = message.replace("Object missing required field", "it lacks the key")
             raise self.error((*place, key) if key else place, message) from None
+
+
+def _literals(annotation: Any) -> list[str]:
+    """The strings that a type such as `Literal["a", "b"] | None` allows."""
+    if isinstance(annotation, str):
+        return [annotation]
+    return [choice for argument in get_args(annotation) for choice in _literals(argument)]

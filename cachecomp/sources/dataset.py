@@ -10,13 +10,14 @@ from torch.utils import data
 
 from cachecomp.errors import CacheError
 from cachecomp.sources import imagefolder
+from cachecomp.sources.dataset_identity import identity_of
 from cachecomp.sources.dataset_reader import END, DatasetReader, SplitDataset, split_dataset
 from cachecomp.sources.keys import KnownKeys, RowKeys, digest, index_keys
 from cachecomp.sources.sample_schema import infer_schema
 from cachecomp.sources.source import IndexedSource, Source, SourceFingerprint, StreamPartition
 from cachecomp.sources.splitting import CannotSplit, content
 from cachecomp.sources.tensors import TensorSource
-from cachecomp.sources.wrapping import class_metadata, identity_of, is_one_shot
+from cachecomp.sources.wrapping import class_metadata, is_one_shot
 from cachecomp.steps.fingerprint import held_generators
 from cachecomp.steps.rng_guard import RngGuard, differs, drew
 

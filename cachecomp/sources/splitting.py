@@ -1,4 +1,8 @@
-"""Taking the pipeline out of a dataset, so that its random steps can stay live."""
+"""Takes the transforms out of a dataset, so that their random steps can stay live.
+
+A copy of the dataset gets stubs in their place. What it passes to a stub is what is stored, provided that the stub's
+result goes into the sample untouched.
+"""
 
 import contextvars
 import copy
@@ -20,8 +24,6 @@ from cachecomp.steps.restore import restore
 from cachecomp.store.structure import Key, flatten_sample
 
 _NAMES = ("transform", "transforms", "target_transform")
-_Call = tuple["_Stub", tuple[str, ...], list[Any], list[int]]
-_calls: contextvars.ContextVar[list[_Call]] = contextvars.ContextVar("calls")
 
 
 class CannotSplit(CacheError):
@@ -29,9 +31,23 @@ class CannotSplit(CacheError):
 
 
 class Use(NamedTuple):
+    """One call of a transform as a sample is made."""
+
+    transform: int  # Its number in `StubbedDataset.transforms`.
+    members: tuple[Key, ...]  # Those of the sample that it gave; none for the whole sample.
+    keywords: tuple[str, ...]  # The names that it was called with, if any.
+
+
+class _Call(NamedTuple):
+    """What a stub was given."""
+
     transform: int
-    members: tuple[Key, ...]
     keywords: tuple[str, ...]
+    values: list[Any]
+    versions: list[int]  # By which an edit in place shows.
+
+
+_calls: contextvars.ContextVar[list[_Call]] = contextvars.ContextVar("calls")
 
 
 @dataclass(frozen=True)
@@ -42,51 +58,60 @@ class _Stub:
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         values = [*args, *named.values()]
-        if any(stub == self for stub, *_ in _calls.get()):  # A second view must be told from the first.
+        if any(call.transform == self.number for call in _calls.get()):  # A second view must be told from the first.
             values = [copy.copy(value) for value in values]
         values = list(map(_read_only, values))
-        _calls.get().append((self, tuple(named), values, [_changes(value) for value in values]))
+        _calls.get().append(_Call(self.number, tuple(named), values, list(map(_version, values))))
         if named:
             return dict(zip(named, values, strict=True))
         return values[0] if len(values) == 1 else tuple(values)
 
 
 def _read_only(value: Any) -> Any:
-    """So that a dataset which goes on to change its transform's result fails, rather than changing the input."""
+    """Give a read-only view of an array, so that a dataset which edits its transform's result fails."""
     if isinstance(value, np.ndarray):
-        (value := value.view()).flags.writeable = False
+        value = value.view()
+        value.flags.writeable = False
     return value
 
 
-def _changes(value: Any) -> int:
+def _version(value: Any) -> int:
+    """How often a tensor has been changed in place."""
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
 
 def traced(read: Callable[[], Any], expected: Sequence[Use]) -> tuple[Any, list[Use]]:
-    """A sample of a stripped dataset, and the members that its transforms were meant for."""
+    """Read one sample of a stubbed dataset, and tell which members each transform was meant for."""
     calls: list[_Call] = []
     token = _calls.set(calls)
     try:
         sample = read()
     finally:
         _calls.reset(token)
-    held = (
-        sample.items() if isinstance(sample, Mapping) else enumerate(sample) if isinstance(sample, tuple | list) else ()
-    )
-    members, uses = list(held), []
-    for number, (stub, keywords, values, changes) in enumerate(calls):
-        # Small integers are shared, so a label may be the very object that an index is.
+    members: list[tuple[Key, Any]] = []
+    if isinstance(sample, Mapping):
+        members = list(sample.items())
+    elif isinstance(sample, tuple | list):
+        members = list(enumerate(sample))
+    uses = []
+    for number, call in enumerate(calls):
+        # Small integers are shared, so a label may be the very object that an index is. Try the expected ones first.
         likely = expected[number].members if number < len(expected) else ()
         members.sort(key=lambda member: member[0] not in likely)
-        keys = [next((key for key, member in members if member is value), None) for value in values]
-        if changes != list(map(_changes, values)):
-            raise CannotSplit("the dataset changes what its transform gives")
-        if len(values) == 1 and values[0] is sample:
-            keys = []
-        elif None in keys or len(set(keys)) < len(keys):
-            raise CannotSplit("the dataset changes what its transform gives")
-        uses.append(Use(stub.number, tuple(key for key in keys if key is not None), keywords))
+        uses.append(Use(call.transform, _members_given(call, sample, members), call.keywords))
     return sample, uses
+
+
+def _members_given(call: _Call, sample: Any, members: list[tuple[Key, Any]]) -> tuple[Key, ...]:
+    """The keys of the members that are the very values which a stub returned."""
+    if call.versions == list(map(_version, call.values)):
+        if len(call.values) == 1 and call.values[0] is sample:
+            return ()
+        found = [next((key for key, member in members if member is value), None) for value in call.values]
+        keys = tuple(key for key in found if key is not None)
+        if len(set(keys)) == len(call.values):
+            return keys
+    raise CannotSplit("the dataset changes what its transform gives")
 
 
 class StubbedDataset:
@@ -100,44 +125,59 @@ class StubbedDataset:
         self.dataset, _ = self._strip(dataset)
 
     def _strip(self, holder: Any) -> tuple[Any, set[int]]:
-        held = getattr(holder, "__dict__", {})
-        changes: dict[str, Any] = {}
+        """Copy an object with stubs in it. Returns the copy, and the numbers of the transforms that it had."""
+        attributes = getattr(holder, "__dict__", {})
+        replaced: dict[str, Any] = {}
         numbers: set[int] = set()
-        for name, value in held.items():
+        for name, value in attributes.items():
             if type(value).__name__ == "StandardTransform":  # torchvision's pair of transform and target_transform.
-                changes[name], within = self._strip(value)
+                replaced[name], within = self._strip(value)
                 numbers |= within
             elif callable(value) and (name in _NAMES or type(value).__name__ == "Compose"):
-                changes[name] = self._stub(value)
-                numbers.add(changes[name].number)
-        self._entered.add(id(holder))
-        for name, inner in {} if numbers else wrapped(holder).items():
-            parts = [(part, set()) if id(part) in self._entered else self._strip(part) for part in inner]
-            if any(each != parts[0][1] for _, each in parts):
-                raise CannotSplit("the concatenated datasets have different transforms: build a cache of each")
-            changes[name] = [part for part, _ in parts] if inner is held[name] else parts[0][0]
-            numbers |= parts[0][1]
-        self._entered.remove(id(holder))
+                replaced[name] = self._stub(value)
+                numbers.add(replaced[name].number)
+        if not numbers:
+            replaced, numbers = self._strip_inner_datasets(holder)
         if not numbers:
             return holder, numbers
         stripped = object.__new__(type(holder))
-        # A dataset that memoises its samples must not get untransformed ones from the copy.
-        vars(stripped).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in held.items()})
-        vars(stripped).update(changes)
+        for name, value in attributes.items():
+            # A dataset that memoises its samples must not get untransformed ones from the copy.
+            vars(stripped)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
+        vars(stripped).update(replaced)
         return stripped, numbers
 
+    def _strip_inner_datasets(self, holder: Any) -> tuple[dict[str, Any], set[int]]:
+        """Strip the datasets that a wrapper holds. Returns its attributes to replace, and the transforms' numbers."""
+        replaced: dict[str, Any] = {}
+        numbers: set[int] = set()
+        self._entered.add(id(holder))
+        for name, inner in wrapped(holder).items():
+            parts = [(part, set()) if id(part) in self._entered else self._strip(part) for part in inner]
+            if any(found != parts[0][1] for _, found in parts):
+                raise CannotSplit("the concatenated datasets have different transforms: build a cache of each")
+            is_list = inner is vars(holder)[name]
+            replaced[name] = [part for part, _ in parts] if is_list else parts[0][0]
+            numbers |= parts[0][1]
+        self._entered.remove(id(holder))
+        return replaced, numbers
+
     def _stub(self, transform: Any) -> _Stub:
-        if not any(transform is each for each in self.transforms):
-            digest = fingerprint(transform)
-            if digest in self._digests:
-                number = self._digests.index(digest)
-                self._copies.setdefault(number, []).append(transform)
+        """The stub for a transform. Equal transforms, such as those of concatenated datasets, share one."""
+        for number, known in enumerate(self.transforms):
+            if known is transform:
                 return _Stub(number)
-            self._digests.append(digest)
-            self.transforms.append(transform)
-        return _Stub(next(number for number, each in enumerate(self.transforms) if each is transform))
+        digest = fingerprint(transform)
+        if digest in self._digests:
+            number = self._digests.index(digest)
+            self._copies.setdefault(number, []).append(transform)
+            return _Stub(number)
+        self._digests.append(digest)
+        self.transforms.append(transform)
+        return _Stub(len(self.transforms) - 1)
 
     def pipelines(self, uses: list[Use]) -> list[Pipeline]:
+        """The pipeline for each use of a transform."""
         pipelines = []
         for use in uses:
             transform = self.transforms[use.transform]
@@ -148,9 +188,9 @@ class StubbedDataset:
     def check(
         self, original: Any, read: Callable[[Any], Any], seed: int, likely: Sequence[Use]
     ) -> tuple[Any, list[Use]]:
-        """The untransformed sample and its uses, provided that under one seed the parts give the original's sample.
+        """Check that, under one seed, the stubbed dataset and the pipelines give the original's sample.
 
-        An error of the original's own is raised as it is.
+        Returns the untransformed sample and its uses. An error of the original's own is raised as it is.
         """
         generators = held_generators(self.transforms)
         with rng.kept(generators):

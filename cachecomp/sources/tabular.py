@@ -31,7 +31,7 @@ def open_table(
     """Open a split's table with the `used` fields, or with all."""
     # Omitted rather than dropped, so that a pattern such as "*" still leaves their columns alone.
     unused = tuple(name for name in fields if used is not None and name not in used)
-    split, fit_on = (msgspec.structs.replace(each, omit=(*each.omit, *unused)) for each in (split, fit_on))
+    split, fit_on = (msgspec.structs.replace(given, omit=(*given.omit, *unused)) for given in (split, fit_on))
     return Table(fields, split, fit_on, folder, followed)
 
 

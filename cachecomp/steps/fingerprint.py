@@ -1,4 +1,4 @@
-"""A digest of the user's code and all that it refers to, equal from one process to the next."""
+"""Hashes the user's code and all that it refers to, with the same result from one process to the next."""
 
 import contextlib
 import copyreg
@@ -57,6 +57,7 @@ class Walk:
         return [value for value, _ in self._seen.values()]
 
     def digest(self, value: Any) -> bytes:
+        """Hash a value's type and parts."""
         if type(value) in _SCALARS:
             return xxhash.xxh3_128_digest(repr(value).encode("utf-8", "surrogatepass"))
         if id(value) not in self._seen:
@@ -68,6 +69,7 @@ class Walk:
         return self._seen[id(value)][1]
 
     def _parts(self, value: Any) -> Iterator[Any]:
+        """Yield what decides how a value behaves: bytes, or further values to hash."""
         if is_generator(value):
             self.generators.append(value)
         if isinstance(value, self._passed_over):
@@ -116,6 +118,7 @@ class Walk:
             yield from self._object(value)
 
     def _function(self, function: types.FunctionType) -> Iterator[Any]:
+        """Yield a library function's name, or the bytecode of the user's own and all that it names."""
         cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
         yield from (function.__defaults__, function.__kwdefaults__, _without_own_modules(cells))
         # A wrapper takes the name and module of what it wraps; its globals tell where it was written.
@@ -124,13 +127,13 @@ class Walk:
             return
         yield from (function.__code__, vars(function))
         instructions = list(instructions_of(function.__code__))
-        names = sorted({each.argval for each in instructions if each.opcode in dis.hasname})
-        loaded = sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+        names = sorted({op.argval for op in instructions if op.opcode in dis.hasname})
+        loaded = sorted({op.argval for op in instructions if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
         reached = [function.__globals__[name] for name in loaded if name in function.__globals__]
         for value in cells + reached:
             yield from self._members(value, names, set())
         yield _without_own_modules(reached)
-        for module in sorted({each.argval for each in instructions if each.opname == "IMPORT_NAME"}):
+        for module in sorted({op.argval for op in instructions if op.opname == "IMPORT_NAME"}):
             yield from _imported_sources(module, function.__globals__.get("__package__"))
 
     def _members(self, module: Any, names: list[str], visited: set[str]) -> Iterator[Any]:
@@ -142,6 +145,7 @@ class Walk:
                 yield from self._members(member, names, visited)
 
     def _object(self, value: Any) -> Iterator[Any]:
+        """Yield an object's state as pickle would take it, or random bytes if it cannot be pickled."""
         try:
             reducer = copyreg.dispatch_table.get(type(value))
             state = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -150,12 +154,15 @@ class Walk:
             yield uuid.uuid4().bytes
             return
         yield type(value)
-        yield state if isinstance(state, str) else [list(p) if isinstance(p, Iterator) else p for p in state]
+        if isinstance(state, str):  # The name of a global.
+            yield state
+        else:
+            yield [list(part) if isinstance(part, Iterator) else part for part in state]
 
 
 def _without_own_modules(values: list[Any]) -> list[Any]:
-    """Of those, only the members that a function names count."""
-    return [each for each in values if not isinstance(each, types.ModuleType) or release_of(each.__name__)]
+    """Leave out the user's modules, of which only the members that a function names count."""
+    return [value for value in values if not isinstance(value, types.ModuleType) or release_of(value.__name__)]
 
 
 def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
