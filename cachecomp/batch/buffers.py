@@ -30,11 +30,12 @@ class _Loan(weakref.ref[NDArray[np.uint8]]):
 class BufferPool:
     """A pool of memory for batches.
 
-    BufferPool come back from any thread, at any moment, and in forked children too, so it takes no lock. They come back
+    Buffers come back from any thread, at any moment, and in forked children too, so it takes no lock. They come back
     through built-in methods alone: a Ctrl-C that met Python code in a finalizer would be printed and lost.
     """
 
     def __init__(self, max_free: int) -> None:
+        """It keeps up to `max_free` unused buffers of each size."""
         self.max_free = max_free
         self._free: dict[int, collections.deque[_Loan]] = {}
         self._lent: dict[_Loan, _Loan] = {}
@@ -43,6 +44,7 @@ class BufferPool:
         return BufferPool, (self.max_free,)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """An uninitialised tensor, whose memory returns to the pool once no view of it is left."""
         size = math.prod(shape) * dtype.itemsize
         if size < tuning.SMALL_BUFFER_BYTES:
             return torch.empty(shape, dtype=dtype, device="cpu")
@@ -89,15 +91,16 @@ def unbind(column: torch.Tensor) -> list[torch.Tensor]:
     rows = column.numpy()
     if rows.ndim > 1:
         return list(map(torch.from_numpy, rows))
-    return [torch.from_numpy(rows[place, ...]) for place in range(len(rows))]
+    return [torch.from_numpy(rows[position, ...]) for position in range(len(rows))]
 
 
 def fills_its_storage(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's storage holds nothing but the tensor."""
     return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _in_own_storages(column: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
-    """The same memory, uncopied: `from_numpy` gives each part a storage that spans nothing else."""
+    """Split without a copy: `from_numpy` gives each part a storage that spans nothing else."""
     if column.dtype == torch.bfloat16:
         return [part.view(torch.bfloat16) for part in _in_own_storages(column.view(torch.uint16), sizes)]
     rows, ends = column.numpy(), itertools.accumulate(sizes)

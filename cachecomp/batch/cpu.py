@@ -3,12 +3,12 @@
 from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.columns import Column, as_values, stacks, torch_dtype
 from cachecomp.batch.outputs import Fetched
-from cachecomp.batch.plan import Output
+from cachecomp.batch.plan import PlannedOutput
 from cachecomp.kernels.cpu.rows import copy_equal
 from cachecomp.store.leaf import decoder
 
 
-def make_column(output: Output, fetched: Fetched, allocate: Allocate) -> Column:
+def make_column(output: PlannedOutput, fetched: Fetched, allocate: Allocate) -> Column:
     """Run the output's program on the rows, or copy them if it has none."""
     field, indices, rows, _ = fetched
     if output.program:

@@ -25,7 +25,10 @@ Images = torch.Tensor | list[torch.Tensor]
 
 
 class ImageProgram:
-    """The first `taken` of some live steps. After them, torchvision would hold a `leaf` of this `size`."""
+    """Runs the leading steps of a pipeline in kernels: the first `taken` of them, which may be none.
+
+    After those steps, torchvision would hold a value of type `leaf`, whose `size` is None if it varies.
+    """
 
     def __init__(
         self,
@@ -36,21 +39,23 @@ class ImageProgram:
         *,
         dtype: torch.dtype | None = None,
         channels_last: bool = False,
+        self_check: bool = True,
     ) -> None:
-        """`size` is None if the stored sizes differ. `dtype` and `channels_last` apply if every step is taken."""
-        most = None
-        while True:  # With fewer steps none may be random any more, and then the rest are held to be exact.
-            self.lowering = Lowering(steps, leaf, channels, size, dtype, most)
-            self.taken = len(self.lowering.batched)
-            self.channels_last = channels_last and self.taken == len(steps) and channels <= MOST_CHANNELS
-            most = first_disagreement(self.lowering, self.channels_last)
-            if most is None:
-                break
-        self.leaf, self.size, self.random = self.lowering.leaf, self.lowering.size, self.lowering.random
-        self.keeps_info = self.leaf.kind == "pil" and all(map(_keeps_info, steps[: self.taken]))
+        """The arguments are those of `Lowering`. `self_check` stops before a step whose kernel fails the check."""
+        lowering = Lowering(steps, leaf, channels, size, dtype, channels_last)
+        # With fewer steps none may be random any more, and then the rest are checked again, to be exact.
+        while self_check and (limit := first_disagreement(lowering)) is not None:
+            lowering = Lowering(steps, leaf, channels, size, dtype, channels_last, limit)
+        self.lowering = lowering
+        self.taken = len(lowering.batched)
+        self.leaf = lowering.leaf
+        self.size = lowering.size
+        self.random = lowering.random
+        self.channels_last = lowering.channels_last
+        self.keeps_info = self.leaf.kind == "pil" and all(step.keeps_info for step in steps[: self.taken])
 
     def run(self, rows: Rows, draws: CounterRng, allocate: Allocate) -> Images:
-        """An (n, channels, height, width) tensor; or, if `size` is None, a list of images."""
+        """Transform the rows into an (n, channels, height, width) tensor or, if `size` is None, a list of images."""
         work = self.lowering.lower(rows.shapes, draws)
         result, out = self._allocate(len(rows.addresses), work.shape, allocate)
         if work.stages:
@@ -64,7 +69,7 @@ class ImageProgram:
         return result
 
     def run_in_uint8(self, rows: Rows, work: Lowered, allocate: Allocate) -> tuple[torch.Tensor, Rows]:
-        """The stages and the view alone: planar uint8 images of equal size, still to be converted and erased."""
+        """Run the stages and the last crop, but leave converting and erasing to a GPU. Sizes must come out equal."""
         count = len(rows.addresses)
         block = allocate((count, *work.shape), torch.uint8)
         out = Rows(_spaced(block.data_ptr(), math.prod(work.shape), count), columns(count, np.int64, *work.shape))
@@ -73,17 +78,19 @@ class ImageProgram:
 
     @property
     def has_stages(self) -> bool:
-        """Whether the steps take more than one pass. That depends on no sample."""
-        try:
-            return bool(self.lowering.lower(np.empty((0, 3), np.int64), CounterRng(0, np.empty(0, np.int64))).stages)
-        except Exception:  # The steps refuse every sample, and will say so when they get one.
-            return True
+        """Whether the steps take more than one pass."""
+        return self.lowering.has_stages()
 
     def _allocate(self, count: int, shape: Shape, allocate: Allocate) -> tuple[Images, Rows]:
-        shapes, dtype = columns(count, np.int64, *shape), self.lowering.dtype
+        """Allocate the result, and return it both as the user will see it and as the kernels write it."""
+        shapes = columns(count, np.int64, *shape)
+        dtype = self.lowering.dtype
         if self.size:
-            block = allocate((count, *self.size, shape[0]) if self.channels_last else (count, *shape), dtype)
-            result: Images = block.permute(0, 3, 1, 2) if self.channels_last else block
+            if self.channels_last:
+                block = allocate((count, *self.size, shape[0]), dtype)
+                result: Images = block.permute(0, 3, 1, 2)
+            else:
+                result = block = allocate((count, *shape), dtype)
             addresses = _spaced(block.data_ptr(), shape[0] * shape[1] * shape[2] * dtype.itemsize, count)
         else:
             lengths = shapes.prod(axis=1)
@@ -98,7 +105,10 @@ class ImageProgram:
     def _run_stages(
         self, rows: Rows, work: Lowered, out: Rows, conversion: Conversion | None, channels_last: bool
     ) -> None:
-        """Each sample of a chunk has a slot in two buffers. Only a CropResize goes from one to the other."""
+        """Run all stages and the last pass, on a few samples at a time.
+
+        Each sample has a slot in two buffers. A CropResize copies it from one to the other; other stages work in place.
+        """
         count = len(rows.addresses)
         stages: list[tuple[Any, Any]] = [(stage, columns(count, np.int64, *shape)) for stage, shape in work.stages]
         if not isinstance(stages[0][0], CropResize):
@@ -110,25 +120,17 @@ class ImageProgram:
             part = slice(start, start + chunk) if chunk < count else None
             images = _part(rows, part)
             for whole, shapes in stages:
-                stage, shapes = _part(whole, part), shapes[start : start + chunk]
+                stage = _part(whole, part)
+                shapes = shapes[start : start + chunk]
                 if stage is None or isinstance(stage, CropResize):
                     buffers.reverse()
-                    source, images = images, Rows(buffers[0][: len(shapes)], shapes)
+                    source = images
+                    images = Rows(buffers[0][: len(shapes)], shapes)
                     gather(source, stage, images)
                 else:
                     IN_PLACE[type(stage)](images, stage)
                     images.shapes = shapes
             gather(images, _part(work.view, part), _part(out, part), conversion, channels_last)
-
-
-def _keeps_info(step: Step) -> bool:
-    """Whether torchvision hands a PIL image's `info` on through the step, rather than making a new image."""
-    if step.name == "ColorJitter":
-        return not any(step.args[name] for name in ("brightness", "contrast", "hue"))
-    if step.name == "Grayscale":
-        return bool(step.args["num_output_channels"] == 1)
-    pads_in_numpy = step.args.get("padding") and step.args.get("padding_mode") != "constant"
-    return not pads_in_numpy and step.name not in ("GaussianBlur", "ToTensor", "PILToTensor", "ToImage")
 
 
 def _largest(rows: Rows, work: Lowered) -> int:
@@ -140,11 +142,13 @@ def _largest(rows: Rows, work: Lowered) -> int:
 
 
 def _as_one_plane(rows: Rows) -> Rows:
+    """The same images with their channels one under the other, for more channels than the kernels take."""
     channels, height, width = rows.shapes.T
     return Rows(rows.addresses, columns(len(width), np.int64, 1, channels * height, width))
 
 
 def _spaced(address: int, stride: int, count: int) -> Any:
+    """The addresses of `count` consecutive slots."""
     return np.arange(address, address + stride * count, stride, dtype=np.uint64)
 
 

@@ -1,4 +1,4 @@
-"""Whatever a user indexes with, as row numbers that are safe to hand to a kernel."""
+"""Turns whatever a user indexes with into row indices that are safe to hand to a kernel."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from cachecomp.kernels.ops import Ints
 
 
 def as_indices(given: Any) -> Ints:
+    """Convert a sequence, array or tensor of integers to a flat int64 array. Raises TypeError for anything else."""
     array = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
     if array.dtype.kind != "i" and array.size:  # numpy makes floats of integers that no one type holds.
         exact = array.ravel().tolist() if hasattr(given, "dtype") else list(given)
@@ -25,7 +26,7 @@ def as_indices(given: Any) -> Ints:
 
 
 def in_range(indices: Ints, length: int) -> Ints:
-    """Negative indices count from the end, as in a list."""
+    """Check indices against a length, and count negative ones from the end, as a list does."""
     if not len(indices) or indices.view(np.uint64).max() < length:
         return indices
     if (stray := indices[(indices < -length) | (indices >= length)]).size:
@@ -34,4 +35,5 @@ def in_range(indices: Ints, length: int) -> Ints:
 
 
 def out_of_range(index: int, length: int) -> IndexError:
+    """The error for an index that a dataset lacks."""
     return IndexError(f"index {index} is out of range for a dataset of {length} samples")

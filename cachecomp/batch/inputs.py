@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from cachecomp.steps.cut import is_storable
 from cachecomp.steps.pipeline import Pipeline
-from cachecomp.store.leaf import is_planar_image
+from cachecomp.store.leaf import is_image
 from cachecomp.store.manifest import FieldRecord, Manifest
 from cachecomp.store.structure import Group, Key, member_node
 
@@ -35,12 +34,12 @@ def image_keys(manifest: Manifest, pipelines: Sequence[Pipeline]) -> tuple[Key |
 
 
 def _image_field(manifest: Manifest, key: Key | None) -> FieldRecord | None:
+    """The field of a member, if that member is one image."""
     node = member_node(manifest.sample, key)
     if not isinstance(node, str):
         return None
     field = manifest.fields[node]
-    is_image = field.leaf.kind in ("pil", "pixels", "Image") or is_planar_image(field.leaf, field.shape)
-    return field if is_image else None
+    return field if is_image(field.leaf, field.shape) else None
 
 
 def _checksums(field: FieldRecord) -> list[str]:
@@ -49,4 +48,4 @@ def _checksums(field: FieldRecord) -> list[str]:
 
 def _is_augmented(pipeline: Pipeline) -> bool:
     """Whether it has random steps of its own. A target has none, or it would not stay aligned with the input."""
-    return any(step.api != "user" and not is_storable(step) for step in pipeline.live)
+    return any(step.is_random for step in pipeline.live)

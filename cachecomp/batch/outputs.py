@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
-from cachecomp.batch.plan import Output, ReadPlan
+from cachecomp.batch.plan import PlannedOutput, ReadPlan
 from cachecomp.batch.readahead import ReadAhead
 from cachecomp.kernels.ops import Ints, Rows
 from cachecomp.steps.counter_rng import CounterRng
@@ -22,7 +22,7 @@ class Fetched(NamedTuple):
     rows: Rows
     draws: CounterRng
 
-    def draws_for(self, output: Output) -> CounterRng:
+    def draws_for(self, output: PlannedOutput) -> CounterRng:
         """The random numbers of the output's stream."""
         return CounterRng(mix(self.draws.seed, output.stream), self.draws.positions)
 
@@ -32,13 +32,17 @@ class OutputLoop:
 
     def __init__(self, plan: ReadPlan, fields: Mapping[str, FieldReader], ahead: ReadAhead) -> None:
         self._ahead = ahead
-        outputs: dict[str, list[Output]] = {}
+        outputs: dict[str, list[PlannedOutput]] = {}
         for output in plan.outputs:
             outputs.setdefault(output.field, []).append(output)
         self._work = [(fields[name], fed) for name, fed in outputs.items()]
 
     def run(
-        self, indices: Ints, draws: CounterRng, make: Callable[[Output, Fetched, Argument], Result], argument: Argument
+        self,
+        indices: Ints,
+        draws: CounterRng,
+        make: Callable[[PlannedOutput, Fetched, Argument], Result],
+        argument: Argument,
     ) -> dict[str, Result]:
         """Return `make(output, fetched, argument)` under each output's name. The rows' lease ends after the call."""
         blocks_read = self._ahead.before(indices)

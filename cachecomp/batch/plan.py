@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import msgspec
 import torch
 
 from cachecomp.batch.images import ImageProgram
@@ -17,7 +18,7 @@ from cachecomp.steps.step import Step
 from cachecomp.store.field_reader import Shape
 from cachecomp.store.leaf import Leaf, is_image, is_planar_image
 from cachecomp.store.manifest import Manifest
-from cachecomp.store.structure import Group, Key, Node, field_names, member_node, substitute
+from cachecomp.store.structure import Group, Key, Node, field_names, member_node
 
 Role = Literal["image", "mask", "boxes", "keypoints", "other"]
 _ROLE_OF_DATA: dict[str, Role] = {"BoundingBoxes": "boxes", "KeyPoints": "keypoints"}
@@ -31,24 +32,34 @@ class FieldType(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Schema:
+class StoredSchema:
     """What a cache stores: the nesting of a sample, and the type of each field in it."""
 
     sample: Node
     fields: Mapping[str, FieldType]
 
     @staticmethod
-    def of(manifest: Manifest) -> "Schema":
+    def of(manifest: Manifest) -> "StoredSchema":
         """A cache's schema. Fields are renamed by position, so that caches from different sources compare equal."""
-        names = Schema.stored_names(manifest)
+        names = StoredSchema.stored_names(manifest)
         records = {name: manifest.fields[stored] for name, stored in names.items()}
-        sample = substitute(manifest.sample, {stored: name for name, stored in names.items()})
-        return Schema(sample, {name: FieldType(record.leaf, record.shape) for name, record in records.items()})
+        sample = _renamed(manifest.sample, iter(names))
+        return StoredSchema(sample, {name: FieldType(record.leaf, record.shape) for name, record in records.items()})
 
     @staticmethod
     def stored_names(manifest: Manifest) -> dict[str, str]:
         """The manifest's name for each field of its schema."""
         return {str(position): stored for position, stored in enumerate(field_names(manifest.sample))}
+
+
+Schema = StoredSchema
+
+
+def _renamed(node: Node, names: Iterator[str]) -> Node:
+    """The node with each of its fields, in order, given the next name."""
+    if isinstance(node, str):
+        return next(names)
+    return msgspec.structs.replace(node, members=tuple(_renamed(member, names) for member in node.members))
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,7 @@ class OutputFormat:
 
 
 @dataclass(frozen=True)
-class Output:
+class PlannedOutput:
     """One column of a batch, made from one stored field. A field may feed several."""
 
     name: str  # As `ReadPlan.sample` calls it.
@@ -94,7 +105,7 @@ class ReadPlan:
     """All that is decided about reading a cache before any row is read."""
 
     sample: Node  # The nesting of the outputs.
-    outputs: tuple[Output, ...]
+    outputs: tuple[PlannedOutput, ...]
     pipelines: tuple[PipelinePlan, ...]  # Those that have live steps, in the order in which they apply.
 
     @property
@@ -120,11 +131,17 @@ class ReadPlan:
                 yield f"{step} on {members}: {treatment}"
 
 
-def plan_reads(schema: Schema, pipelines: Sequence[Pipeline], output_format: OutputFormat | None = None) -> ReadPlan:
+def plan_reads(
+    schema: StoredSchema,
+    pipelines: Sequence[Pipeline],
+    output_format: OutputFormat | None = None,
+    *,
+    self_check: bool = True,
+) -> ReadPlan:
     """Decide which live steps run in kernels and which in Python, for each field of a sample.
 
     It opens no file, so a build can call it before there is a cache. The result depends on the installed libraries
-    as well, since a step whose kernel disagrees with them is left to Python.
+    as well: `self_check` compares the kernels with them, and leaves a step whose kernel disagrees to Python.
     """
     live = [pipeline for pipeline in pipelines if pipeline.live]
     programs: dict[str, ImageProgram] = {}
@@ -135,7 +152,7 @@ def plan_reads(schema: Schema, pipelines: Sequence[Pipeline], output_format: Out
         # Kernels start from the stored rows, so they cannot follow another pipeline over the same member.
         if name is not None and not any(map(pipeline.overlaps, live[:position])):
             is_last = not any(map(pipeline.overlaps, live[position + 1 :]))
-            program = _program(pipeline, schema.fields[name], output_format if is_last else None)
+            program = _program(pipeline, schema.fields[name], output_format if is_last else None, self_check)
             treatments = [batched.treatment for batched in program.lowering.batched]
             if program.taken:
                 programs[name] = program
@@ -147,8 +164,8 @@ def plan_reads(schema: Schema, pipelines: Sequence[Pipeline], output_format: Out
     outputs = []
     for position, name in enumerate(field_names(schema.sample)):
         leaf = programs[name].leaf if name in programs else schema.fields[name].leaf
-        steps = [step for one in planned if name in _fields_of(schema, one.pipeline) for step in one.python_steps]
-        outputs.append(Output(name, name, roles[name], programs.get(name), position, leaf, tuple(steps)))
+        steps = [step for one in planned if name in fields_of(schema, one.pipeline) for step in one.python_steps]
+        outputs.append(PlannedOutput(name, name, roles[name], programs.get(name), position, leaf, tuple(steps)))
     return ReadPlan(schema.sample, tuple(outputs), tuple(planned))
 
 
@@ -156,7 +173,7 @@ def _key(pipeline: Pipeline) -> Key | None:
     return pipeline.members[0] if pipeline.members else None
 
 
-def _image_field(schema: Schema, pipeline: Pipeline) -> str | None:
+def _image_field(schema: StoredSchema, pipeline: Pipeline) -> str | None:
     """The field that a pipeline acts on, if that is one image of a kind that the kernels take."""
     if len(pipeline.members) > 1 or pipeline.keywords:
         return None
@@ -166,7 +183,9 @@ def _image_field(schema: Schema, pipeline: Pipeline) -> str | None:
     return None
 
 
-def _program(pipeline: Pipeline, field: FieldType, output_format: OutputFormat | None) -> ImageProgram:
+def _program(
+    pipeline: Pipeline, field: FieldType, output_format: OutputFormat | None, self_check: bool
+) -> ImageProgram:
     wanted, key = output_format or OutputFormat(), _key(pipeline)
     channels, height, width = field.shape
     return ImageProgram(
@@ -176,16 +195,17 @@ def _program(pipeline: Pipeline, field: FieldType, output_format: OutputFormat |
         (height, width) if height and width else None,
         dtype=wanted.dtypes.get(key),
         channels_last=key in wanted.channels_last,
+        self_check=self_check,
     )
 
 
-def _fields_of(schema: Schema, pipeline: Pipeline) -> list[str]:
-    """The fields whose values a pipeline's steps are given."""
+def fields_of(schema: StoredSchema, pipeline: Pipeline) -> list[str]:
+    """The names of the fields whose values a pipeline's steps are given."""
     nodes = [member_node(schema.sample, key) for key in pipeline.members or [None]]
     return [name for node in nodes if node is not None for name in field_names(node)]
 
 
-def _roles(schema: Schema, node: Node) -> dict[str, Role]:
+def _roles(schema: StoredSchema, node: Node) -> dict[str, Role]:
     """The role of each field under a node, as far as the stored types tell it."""
     if isinstance(node, Group):
         roles: dict[str, Role] = {}

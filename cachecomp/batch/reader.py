@@ -10,7 +10,7 @@ from cachecomp.batch.collate import Collator
 from cachecomp.batch.columns import Columns
 from cachecomp.batch.cpu import make_column
 from cachecomp.batch.outputs import OutputLoop
-from cachecomp.batch.plan import OutputFormat, ReadPlan, Schema, plan_reads
+from cachecomp.batch.plan import OutputFormat, ReadPlan, StoredSchema, plan_reads
 from cachecomp.batch.readahead import ReadAhead
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints
@@ -43,13 +43,13 @@ class BatchReader:
         channels_last: Collection[Key | None] = (),
         block_size: int = 1,
     ) -> None:
-        """The plan's fields are named as by `Schema.of`. `block_size` is that of a sampler which shuffles blocks."""
+        """The plan's fields are named as by `StoredSchema.of`. `block_size` is for `ReadAhead`."""
         if not isinstance(plan, ReadPlan):
-            plan = plan_reads(Schema.of(generations[0].manifest), plan, OutputFormat(dtypes or {}, channels_last))
+            plan = plan_reads(StoredSchema.of(generations[0].manifest), plan, OutputFormat(dtypes or {}, channels_last))
         _require_own_steps(generations[0], plan)
         self.generations = generations
         self.plan = plan
-        self._stored_names = [Schema.stored_names(generation.manifest) for generation in generations]
+        self._stored_names = [StoredSchema.stored_names(generation.manifest) for generation in generations]
         self.fields = {output.field: self._field(output.field) for output in plan.outputs}
         self.ahead = ReadAhead(self.fields.values(), block_size)
         self._loop = OutputLoop(plan, self.fields, self.ahead)
@@ -94,7 +94,7 @@ def _require_own_steps(generation: Generation, plan: ReadPlan) -> None:
     """Raise CacheError if a live step is the user's own code, and was not given again when the cache was opened."""
     for planned in plan.pipelines:
         pipeline = planned.pipeline
-        if absent := [step.name for step in pipeline.live if step.api == "user" and step.call is None]:
+        if absent := [step.name for step in pipeline.live if step.lacks_code]:
             argument = "pipeline" if pipeline.primary else f"{{{pipeline.members[0]!r}: pipeline}}"
             raise CacheError(
                 f"The cache at {generation.root} was built with live steps of your own ({', '.join(absent)}), and "

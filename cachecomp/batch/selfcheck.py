@@ -1,18 +1,21 @@
 """Compares the operations that a pipeline uses with the installed libraries, on small images, once per process.
 
 The kernels mirror the arithmetic of Pillow, torch and torchvision, which any release of those may change. A step whose
-operation disagrees loses its batched form. torchvision takes part only if it is imported already, since importing it
+operation disagrees runs per sample. torchvision takes part only if it is imported already, since importing it
 takes longer than a first batch should.
 """
 
+import contextlib
 import functools
 import logging
 import sys
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba.core import event
 from numpy.typing import NDArray
 
 from cachecomp.kernels.cpu.stages import IN_PLACE
@@ -34,31 +37,55 @@ _verdicts: dict[Hashable, bool] = {}
 _ONLY_TORCHVISIONS = ("flip", "pad", "crop", "centre crop", "output size", "blur")
 
 
-class _Output(NamedTuple):
+class _LastPass(NamedTuple):
     """How the pipeline's resizes write their results. numba compiles each way apart, so a check must use the same."""
 
     conversion: Conversion | None
     channels_last: bool
 
 
-def first_disagreement(lowering: Lowering, channels_last: bool) -> int | None:
-    """The place of the first step whose batched form does not give what the installed libraries give."""
+class NotCompiled(Exception):
+    """A kernel was called inside `refusing_to_compile`, and numba had no compiled code for it."""
+
+
+class _CompileRefusal(event.Listener):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._thread = threading.current_thread()
+
+    def on_start(self, event: Any) -> None:
+        if threading.current_thread() is self._thread:  # numba's listeners hear all threads.
+            raise NotCompiled
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def refusing_to_compile() -> Iterator[None]:
+    """Raise NotCompiled where this thread would compile a kernel. That takes seconds, and the check itself does not."""
+    with event.install_listener("numba:compile", _CompileRefusal()):
+        yield
+
+
+def first_disagreement(lowering: Lowering) -> int | None:
+    """The position of the first step whose kernel does not give what the installed libraries give, if there is one."""
     with_torchvision = "torchvision" in sys.modules
-    for place, batched_step in enumerate(lowering.batched):
-        step, before, after = lowering.steps[place], lowering.states[place], lowering.states[place + 1]
+    for position, batched_step in enumerate(lowering.batched):
+        step = lowering.steps[position]
+        before, after = lowering.specs[position : position + 2]
         if with_torchvision and isinstance(batched_step, Identity):
             key = repr(step), before.kind, before.values.dtype, before.channels, after.values.dtype
             if not _agrees(key, step.name, functools.partial(_compare_conversion, step, before, after)):
-                return place
+                return position
         for operation in after.operations[len(before.operations) :]:
-            compare = functools.partial(_compare, operation, with_torchvision, lowering, channels_last)
+            compare = functools.partial(_compare, operation, with_torchvision, lowering)
             if not _agrees((operation, with_torchvision), operation.name, compare):
-                return place
+                return position
     return None
 
 
 def _agrees(key: Hashable, name: str, compare: Callable[[], str | None]) -> bool:
-    """`compare` describes the difference, if it finds one."""
+    """Run a comparison once for each key, and warn if it describes a difference."""
     if key not in _verdicts:
         with torch.autocast("cpu", enabled=False):
             difference = compare()
@@ -74,7 +101,7 @@ def _agrees(key: Hashable, name: str, compare: Callable[[], str | None]) -> bool
 
 
 def _compare_conversion(step: Step, before: ImageSpec, after: ImageSpec) -> str | None:
-    """A conversion is a table of values, so torchvision is given an image that holds every one of them."""
+    """Compare a conversion's table of values with what torchvision makes of an image that holds all of them."""
     given = before.values[:, None].clone()
     image = given if before.is_float else decoder(Leaf(before.kind, "uint8"))(given.numpy())
     try:
@@ -89,7 +116,8 @@ def _compare_conversion(step: Step, before: ImageSpec, after: ImageSpec) -> str 
     return None
 
 
-def _compare(operation: Operation, with_torchvision: bool, lowering: Lowering, channels_last: bool) -> str | None:
+def _compare(operation: Operation, with_torchvision: bool, lowering: Lowering) -> str | None:
+    """Run an operation's examples in the library and in the kernels, and describe the first difference."""
     if not with_torchvision and operation.name in _ONLY_TORCHVISIONS:
         return None
     from cachecomp.steps import mirrored  # Imports Pillow, which most pipelines can be read without.
@@ -98,18 +126,20 @@ def _compare(operation: Operation, with_torchvision: bool, lowering: Lowering, c
         functions = mirrored.torchvision_functions(operation.v1)
     else:
         functions = mirrored.PillowFunctions if operation.backend == "pil" else mirrored.TorchFunctions
-    output = _Output(None, False)
+    last_pass = _LastPass(None, False)
     if operation.name in ("resize", "output size") and lowering.resizes_in_last_pass():
-        output = _Output(lowering.conversion and _keeping_levels(lowering.conversion), channels_last)
+        last_pass = _LastPass(lowering.conversion and _identity_conversion(lowering.conversion), lowering.channels_last)
     for example in examples_of(operation):
         if not hasattr(functions, example.function):
             continue
-        image = _picture(example.size, extremes=operation.exact)
+        image = _noise(example.size, extremes=operation.exact)
         try:
-            theirs = _levels(getattr(functions, example.function)(_held(image, operation), *example.arguments))
+            theirs = _pixel_values(
+                getattr(functions, example.function)(_as_input(image, operation), *example.arguments)
+            )
         except Exception as error:
             return f"{example.function} raised {error!r}"
-        ours = _run(example, operation, image, output)
+        ours = _run(example, operation, image, last_pass)
         if ours.shape != theirs.shape:
             return f"{example.function} gives the shape {theirs.shape}, not {ours.shape}"
         if not example.tolerance.allows(ours - theirs):
@@ -117,13 +147,13 @@ def _compare(operation: Operation, with_torchvision: bool, lowering: Lowering, c
     return None
 
 
-def _picture(size: tuple[int, int], extremes: bool) -> Pixels:
-    """Noise. Without the extreme levels autocontrast has work to do, and no back end clips a bicubic filter."""
+def _noise(size: tuple[int, int], extremes: bool) -> Pixels:
+    """A random image. Without the extreme values autocontrast has work to do, and no bicubic filter is clipped."""
     low, high = (0, 256) if extremes else (40, 216)
     return np.random.default_rng(0).integers(low, high, (3, *size), np.uint8)
 
 
-def _held(image: Pixels, operation: Operation) -> Any:
+def _as_input(image: Pixels, operation: Operation) -> Any:
     """The image as the operation's back end takes it."""
     if operation.backend == "pil":
         return decoder(Leaf("pil", "uint8"))(image)
@@ -131,13 +161,14 @@ def _held(image: Pixels, operation: Operation) -> Any:
     return tensor.float() / 255 if operation.backend == "float" else tensor
 
 
-def _levels(image: Any) -> Floats:
+def _pixel_values(image: Any) -> Floats:
+    """A library's result on the scale of uint8 values."""
     values = encode(image)[1]
     return (values if values.dtype == np.uint8 else np.rint(values * 255)).astype(np.float64)
 
 
-def _run(example: Example, operation: Operation, image: Pixels, output: _Output) -> Floats:
-    """What the batched form of the example's step makes of the image."""
+def _run(example: Example, operation: Operation, image: Pixels, last_pass: _LastPass) -> Floats:
+    """Run the example's step on the image in the kernels."""
     spec = ImageSpec("pil" if operation.backend == "pil" else "tensor", 3, example.size, operation.exact)
     if operation.backend == "float":
         spec.values = spec.values.float() / 255
@@ -150,7 +181,7 @@ def _run(example: Example, operation: Operation, image: Pixels, output: _Output)
         shape = channels, np.asarray(height).item(), np.asarray(width).item()
         image = room[: np.prod(shape)].reshape(shape)
     if view := builder.take_view():
-        image = _resized(image, view, output) if example.step == "Resize" else _moved(image, view)
+        image = _resized(image, view, last_pass) if example.step == "Resize" else _moved(image, view)
     return image.astype(np.float64)
 
 
@@ -158,24 +189,24 @@ def _rows(array: NDArray[Any], shape: tuple[int, ...]) -> Rows:
     return Rows(np.array([array.ctypes.data], np.uint64), np.array([shape], np.int64), array)
 
 
-def _resized(image: Pixels, view: CropResize, output: _Output) -> NDArray[Any]:
+def _resized(image: Pixels, view: CropResize, last_pass: _LastPass) -> NDArray[Any]:
     height, width = view.size[0]
-    result = np.empty(3 * height * width, output.conversion.table.dtype if output.conversion else np.uint8)
-    gather(_rows(image, image.shape), view, _rows(result, (3, height, width)), *output)
-    if output.channels_last:
+    result = np.empty(3 * height * width, last_pass.conversion.table.dtype if last_pass.conversion else np.uint8)
+    gather(_rows(image, image.shape), view, _rows(result, (3, height, width)), *last_pass)
+    if last_pass.channels_last:
         return result.reshape(height, width, 3).transpose(2, 0, 1)
     return result.reshape(3, height, width)
 
 
-def _keeping_levels(like: Conversion) -> Conversion:
-    """A conversion for the same compiled kernel as `like`, whose table holds the levels themselves."""
+def _identity_conversion(like: Conversion) -> Conversion:
+    """A conversion for the same compiled kernel as `like`, whose table holds the uint8 values themselves."""
     levels = np.tile(np.arange(256, dtype=np.float32), (3, 1))
     mean, std = np.zeros(3, np.float32), np.ones(3, np.float32)
     return Conversion(levels.astype(like.table.dtype), like.dtype, levels, False, 1.0, mean, std)
 
 
 def _moved(image: Pixels, view: CropResize) -> Pixels:
-    """A view that resizes nothing, in numpy. It is the geometry that is in doubt, and no kernel need be compiled."""
+    """Crop, pad and flip in numpy. It is the geometry that is in doubt here, so no kernel need be compiled."""
     top, left, height, width = view.box[0]
     margin = max(image.shape)
     box = image[:, top : top + height, left : left + width]

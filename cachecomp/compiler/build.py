@@ -16,7 +16,7 @@ from cachecomp.compiler.identity import StaleReason, agrees_with_version_1, keys
 from cachecomp.compiler.options import BuildOptions
 from cachecomp.compiler.plan import WAYS_TO_FIT, check_plan, plan
 from cachecomp.compiler.probe import Probe, probe
-from cachecomp.compiler.report import plan_lines, result_lines
+from cachecomp.compiler.report import plan_lines, result_lines, settled_lines
 from cachecomp.compiler.scan import Snapshot, scan
 from cachecomp.errors import CacheError
 from cachecomp.sources.source import Source
@@ -147,7 +147,10 @@ def _update(
     say("\n".join(plan_lines(build_plan)))
     check_plan(build_plan)
     result = execute(build_plan, say)
-    return snapshot, result, add_generation(snapshot, result, target.published())
+    generation = add_generation(snapshot, result, target.published())
+    for line in settled_lines(build_plan, generation.manifest):
+        say(line)
+    return snapshot, result, generation
 
 
 def _has_only_an_old_format(snapshot: Snapshot, probed: Probe) -> bool:

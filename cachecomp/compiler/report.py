@@ -2,21 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
+from cachecomp.compiler.forecast import forecast, forecast_of_built, probed_types
 from cachecomp.compiler.identity import Change, StaleReason
 from cachecomp.compiler.plan import BuildPlan
-from cachecomp.compiler.probe import FieldProbe
 from cachecomp.compiler.scan import Snapshot
 from cachecomp.machine import cores
 from cachecomp.sources.keys import find
 from cachecomp.steps.cut import why_live
-from cachecomp.steps.lowering import treatments
 from cachecomp.steps.pipeline import Pipeline
-from cachecomp.store.leaf import Leaf, is_planar_image
 from cachecomp.store.manifest import Manifest
-from cachecomp.store.structure import Layout, field_names, member_node
 from cachecomp.text import counted, duration, shape_text, size_text
 
-Stored = tuple[Leaf, tuple[int | None, ...]]
 _MOST_DAMAGED, _MOST_SKIPPED = 10, 5  # Lines.
 # The words for a change, where they are more than its key with "the" before it.
 _CHANGES = {
@@ -49,11 +45,14 @@ def plan_lines(plan: BuildPlan) -> Iterator[str]:
     yield f"{snapshot.where}: {'an unknown number of samples' if plan.rows is None else counted(plan.rows, 'sample')}"
     for note in snapshot.source.notes:
         yield f"  {note}"
-    stored = _stored(plan)
-    for pipeline in snapshot.pipelines:
+    expected = forecast(plan)
+    for pipeline, treatments in zip(snapshot.pipelines, expected.treatments, strict=True):
         if pipeline.cached or pipeline.live or pipeline.max_short_side:
-            yield from _pipeline_lines(plan, pipeline, stored)
-    for name, (leaf, shape) in stored.items():
+            if len(snapshot.pipelines) > 1:
+                yield f"  for {_members(pipeline)}:"
+            yield _cached_line(snapshot, pipeline)
+            yield from _live_lines(pipeline, treatments, expected.is_checked)
+    for name, (leaf, shape) in probed_types(plan).items():
         yield f"  stored  {name}: {leaf} {shape_text(shape)}".rstrip()
     if plan.size:
         yield f"  size    about {size_text(plan.size)} on disk, as {snapshot.options.format}"
@@ -83,51 +82,36 @@ def result_lines(snapshot: Snapshot, manifest: Manifest, seconds: float | None) 
             yield f"  {warning}"
 
 
-def _layout(field: FieldProbe) -> Layout | None:
-    layouts = [row.layout for row in field.measured.rows] + [group.layout for group in field.reusable.groups]
-    return layouts[0] if layouts else None
+def settled_lines(plan: BuildPlan, manifest: Manifest) -> Iterator[str]:
+    """Say how the live steps of a new cache run, wherever `plan_lines` could not tell or its few rows misled it."""
+    pipelines = plan.snapshot.pipelines
+    before, after = forecast(plan), forecast_of_built(manifest, pipelines)
+    for pipeline, printed, treatments in zip(pipelines, before.treatments, after.treatments, strict=True):
+        if treatments != printed:
+            yield f"  for {_members(pipeline)}, now that all rows are read:"
+            yield from _live_lines(pipeline, treatments, after.is_checked)
 
 
-def _stored(plan: BuildPlan) -> dict[str, Stored]:
-    """The type and shape of each stored field that an indexed field makes, judged by the rows at hand."""
-    stored: dict[str, Stored] = {}
-    for field in plan.probe.fields.values():
-        if (layout := _layout(field)) is None:
-            continue
-        for name in field_names(layout.node):
-            place = list(layout.leaves).index(name)
-            shapes: list[tuple[int | None, ...]] = [row.arrays[place].shape for row in field.measured.rows]
-            shapes += [group.files[place].shape for group in field.reusable.groups if group.layout == layout]
-            shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
-            stored[name] = layout.leaves[name], shape
-    return stored
+def _members(pipeline: Pipeline) -> str:
+    return ", ".join(map(repr, pipeline.members)) or "the whole sample"
 
 
-def _pipeline_lines(plan: BuildPlan, pipeline: Pipeline, stored: dict[str, Stored]) -> Iterator[str]:
-    if len(plan.snapshot.pipelines) > 1:
-        yield f"  for {', '.join(map(repr, pipeline.members)) or 'the whole sample'}:"
+def _cached_line(snapshot: Snapshot, pipeline: Pipeline) -> str:
     cached = [str(step) for step in pipeline.cached]
     if pipeline.max_short_side:
         cached.insert(0, f"shrink to a short side of {pipeline.max_short_side} (lossy)")
-    if pipeline.primary and any(field.paths for field in plan.snapshot.source.indexed.values()):
+    if pipeline.primary and any(field.paths for field in snapshot.source.indexed.values()):
         cached.insert(0, "decode")
-    yield f"  cached  {', '.join(cached) or 'the samples as they are'}"
-    ways = _treatments(plan, pipeline, stored)
+    return f"  cached  {', '.join(cached) or 'the samples as they are'}"
+
+
+def _live_lines(pipeline: Pipeline, treatments: Sequence[str] | None, is_checked: bool) -> Iterator[str]:
+    ways = treatments or ["how it runs is known once the rows are read"] * len(pipeline.live)
     for step, reason, treatment in zip(pipeline.live, why_live(pipeline.live), ways, strict=True):
         how = "runs per sample, which is slow" if treatment == "per sample" else treatment
         yield f"  live    {step} ({reason}): {how}"
-
-
-def _treatments(plan: BuildPlan, pipeline: Pipeline, stored: dict[str, Stored]) -> Sequence[str]:
-    schema, whole = plan.snapshot.source.schema, plan.probe.fields.get("")
-    layout = whole and _layout(whole)
-    name = member_node(layout.node if layout else schema.sample, pipeline.members[0] if pipeline.members else None)
-    if isinstance(name, str) and len(pipeline.members) < 2 and not pipeline.keywords:
-        # The shape of a streamed field is not known before it is read; that of an image is the likely one.
-        leaf, shape = stored.get(name) or (schema.leaves.get(name, Leaf("pil", "uint8")), (3, None, None))
-        if is_planar_image(leaf, shape):
-            return treatments(pipeline.live, leaf, shape[0] or 0)
-    return ["per sample"] * len(pipeline.live)
+    if not is_checked and treatments and treatments[0] != "per sample":
+        yield "          provided that the kernels, once compiled for the first batch, agree with your libraries"
 
 
 def _change_lines(plan: BuildPlan) -> Iterator[str]:

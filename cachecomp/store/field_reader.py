@@ -48,10 +48,6 @@ class FieldReader(abc.ABC):
         """A lease on all shards for each cache that is read, for a GPU that is to read the rows where they lie."""
         raise CacheError("the rows are not stored as they are read")
 
-    @property
-    def shards(self) -> list[NDArray[Any]]:
-        return list(self.lease_all()[0].shards.values())
-
     def sizes(self, shapes: Ints) -> Ints:
         """The bytes in rows of these shapes."""
         sizes: Ints = shapes.prod(axis=1) * self.dtype.itemsize

@@ -8,7 +8,7 @@ import msgspec
 from cachecomp.store.leaf import Leaf
 
 INFO = Leaf("bytes", "uint8")
-# MessagePack extension codes, for the types in `info` that it has no form for.
+# MessagePack extension codes, for the types in `info` that it lacks.
 _TUPLE, _RATIONAL = 1, 2
 
 
@@ -29,6 +29,7 @@ def unpack_info(data: bytes | memoryview) -> dict[Any, Any]:
 
 
 def _packable(value: Any) -> Any:
+    """Convert a value to the types that MessagePack has."""
     if value is None or isinstance(value, bool | bytes):
         return value
     if isinstance(value, str):

@@ -28,12 +28,15 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 class Leaf(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The type of a value that is stored in one field: a leaf in the nesting of a sample."""
+
     kind: Kind
     dtype: str  # numpy's name for it, or "bfloat16", whose bits are stored as uint16.
     mode: str | None = None  # A PIL mode that the channel count does not imply (it implies L, LA, RGB, RGBA).
 
     @property
     def stored(self) -> str:
+        """The numpy dtype of the stored rows."""
         return "uint16" if self.dtype == "bfloat16" else self.dtype
 
     def __str__(self) -> str:
@@ -41,15 +44,16 @@ class Leaf(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
 
 def is_plain(value: Any) -> bool:
+    """Whether MessagePack would give the value back with the same types."""
     if type(value) is list:
         return all(map(is_plain, value))
     if type(value) is dict:
-        return all(type(key) is str and is_plain(each) for key, each in value.items())
+        return all(type(key) is str and is_plain(item) for key, item in value.items())
     return value is None or type(value) in (bool, int, float, str, bytes)
 
 
 def encode(value: Any) -> tuple[Leaf, NDArray[Any]]:
-    """The value as an array. Raises TypeError for what cannot be stored as plain data."""
+    """Turn a value into its leaf and the array to store. Raises TypeError for what cannot be stored as plain data."""
     torch, pil = sys.modules.get("torch"), sys.modules.get("PIL.Image")
     if isinstance(value, str):
         return Leaf("text", "uint8"), np.frombuffer(value.encode("utf-8", "surrogatepass"), np.uint8)
@@ -89,6 +93,7 @@ def _refuse_state(value: Any, remedy: str) -> None:
 
 
 def planar(pixels: NDArray[Any]) -> NDArray[Any]:
+    """View a (height, width) or (height, width, channels) image as (channels, height, width)."""
     return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
 
 
@@ -100,7 +105,7 @@ def _leaf(kind: Kind, array: NDArray[Any], mode: str | None = None) -> tuple[Lea
 
 
 def decoder(leaf: Leaf) -> Callable[[NDArray[Any]], Any]:
-    """The inverse of `encode`. The value may share memory with the array that it is given."""
+    """A function that turns a stored array back into its value. The value may share memory with the array."""
     match leaf.kind:
         case "pil":
             return _pil_decoder(leaf.mode)
@@ -145,15 +150,16 @@ def _pil_decoder(given_mode: str | None) -> Callable[[NDArray[Any]], Any]:
             return Image.frombytes(mode, (width, height), planes.astype(ImageMode.getmode(mode).typestr).tobytes())
         if mode == "RGB" and height * width < 64 * 64:  # For a small image, one call to Pillow is twice as quick.
             return Image.frombytes(mode, (width, height), planes.swapaxes(0, 1).tobytes(), "raw", "RGB;L")
-        return Image.merge(mode, [Image.frombuffer("L", (width, height), each, "raw", "L", 0, 1) for each in planes])
+        return Image.merge(mode, [Image.frombuffer("L", (width, height), plane, "raw", "L", 0, 1) for plane in planes])
 
     return decode
 
 
 def is_planar_image(leaf: Leaf, shape: tuple[int | None, ...]) -> bool:
-    """Whether rows are what the image kernels take."""
-    kinds = leaf.kind in ("pil", "pixels", "tensor", "Image") and leaf.dtype == "uint8" and leaf.mode is None
-    return kinds and len(shape) == 3 and shape[0] in _MODES
+    """Whether rows are what the image kernels take: one to four planes of uint8."""
+    if leaf.kind not in ("pil", "pixels", "tensor", "Image") or leaf.dtype != "uint8" or leaf.mode is not None:
+        return False
+    return len(shape) == 3 and shape[0] in _MODES
 
 
 def is_image(leaf: Leaf, shape: tuple[int | None, ...]) -> bool:

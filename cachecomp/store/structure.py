@@ -16,7 +16,7 @@ Key = int | str
 
 
 class Group(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A container. The last three types are single values that take several fields to store."""
+    """A part of a sample that has members: a container, or (the last three types) a value stored in several fields."""
 
     type: Literal["tuple", "list", "dict", "namedtuple", "BoundingBoxes", "KeyPoints", "palette image"]
     members: "tuple[str | Group, ...]"
@@ -25,17 +25,23 @@ class Group(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 
     @property
     def is_container(self) -> bool:
+        """Whether the user sees its members."""
         return self.type in ("tuple", "list", "dict", "namedtuple")
 
     @property
     def member_keys(self) -> Sequence[Key]:
-        return self.keys or () if self.type == "dict" else range(len(self.members))
+        """What the user indexes it with to get each member."""
+        if self.type == "dict":
+            return self.keys or ()
+        return range(len(self.members))
 
 
 Node = str | Group  # A str names a field.
 
 
 class Layout(msgspec.Struct, frozen=True):
+    """How one value is stored: its nesting, and the type and rank of each field. All rows must have the same."""
+
     node: Node
     leaves: dict[str, Leaf]
     ranks: tuple[int, ...]  # How many dimensions each field has.
@@ -46,7 +52,7 @@ class Layout(msgspec.Struct, frozen=True):
 
 
 def flatten_sample(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
-    """A value's layout, with fields named after `name`, and an array for each field.
+    """Split a value into its layout, with fields named after `name`, and an array for each field.
 
     Each PIL image is followed by a field for its `info`, which the layout's node does not name.
     """
@@ -54,7 +60,7 @@ def flatten_sample(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
     arrays = []
 
     def visit(value: Any, name: str) -> Node:
-        if opened := _open(value):
+        if opened := _as_group(value):
             group, members = opened
             names = [f"{name}.{key}" if name else str(key) for key in group.keys or range(len(members))]
             return msgspec.structs.replace(group, members=tuple(map(visit, members, names)))
@@ -73,7 +79,8 @@ def flatten_sample(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
     return Layout(node, leaves, tuple(array.ndim for array in arrays)), arrays
 
 
-def _open(value: Any) -> tuple[Group, Sequence[Any]] | None:
+def _as_group(value: Any) -> tuple[Group, Sequence[Any]] | None:
+    """A value's group, still without members, and those members' values. None for a value that fills one field."""
     kind: Any = type(value).__name__
     if isinstance(value, Mapping):
         if not all(type(key) in (int, str) for key in value):
@@ -81,7 +88,9 @@ def _open(value: Any) -> tuple[Group, Sequence[Any]] | None:
         return Group("dict", (), tuple(value)), list(value.values())
     if isinstance(value, tuple):
         fields = getattr(value, "_fields", None)
-        return Group("namedtuple", (), fields, kind) if fields else Group("tuple", ()), value
+        if fields:
+            return Group("namedtuple", (), fields, kind), value
+        return Group("tuple", ()), value
     if isinstance(value, list) and not is_plain(value):
         return Group("list", ()), value
     if kind in ("BoundingBoxes", "KeyPoints") and hasattr(value, "canvas_size"):
@@ -97,7 +106,7 @@ def _open(value: Any) -> tuple[Group, Sequence[Any]] | None:
 
 
 def unflatten_sample(group: Group, members: Sequence[Any]) -> Any:
-    """The value that a group of these members stands for."""
+    """Put the values of a group's members together again."""
     match group.type:
         case "tuple":
             return tuple(members)
@@ -118,7 +127,7 @@ def unflatten_sample(group: Group, members: Sequence[Any]) -> Any:
 def _palette_image(
     data: NDArray[Any], palette: bytes, mode: str = "RGB", info: bytes = b"", transparency: Sequence[Any] = (None,)
 ) -> Any:
-    """Format version 1 has `transparency`, in a list, in the place of `mode` and `info`."""
+    """Rebuild a PIL image of mode P. Format version 1 has `transparency`, in a list, for `mode` and `info`."""
     from PIL import Image
 
     image = Image.fromarray(data)
@@ -139,10 +148,10 @@ def _named_type(name: Any, keys: Any) -> Any:
 
 
 def builder(node: Node, field: Callable[[str], Callable[[int], Any]]) -> Callable[[int], Any]:
-    """A function from a row's number to its value, given such a function for each field."""
+    """Make a function from a row's index to its sample, given a function to its value for each field."""
     if isinstance(node, str):
         return field(node)
-    members = [builder(each, field) for each in node.members]
+    members = [builder(member, field) for member in node.members]
     if node.type == "tuple" and len(members) == 2:  # By far the most usual, and a third quicker this way.
         first, second = members
         return lambda row: (first(row), second(row))
@@ -156,18 +165,22 @@ def outline(node: Node, field: Callable[[str], Any]) -> Any:
     """The nesting in dicts and tuples alone, for messages."""
     if isinstance(node, str):
         return field(node)
-    members = [outline(each, field) for each in node.members]
+    members = [outline(member, field) for member in node.members]
     return dict(zip(node.keys, members, strict=True)) if node.keys else tuple(members)
 
 
 def field_names(node: Node) -> list[str]:
-    return [node] if isinstance(node, str) else [name for each in node.members for name in field_names(each)]
+    """The fields under a node, in order."""
+    if isinstance(node, str):
+        return [node]
+    return [name for member in node.members for name in field_names(member)]
 
 
 def substitute(node: Node, nodes: Mapping[str, Node]) -> Node:
+    """Replace the fields that `nodes` names."""
     if isinstance(node, str):
         return nodes.get(node, node)
-    return msgspec.structs.replace(node, members=tuple(substitute(each, nodes) for each in node.members))
+    return msgspec.structs.replace(node, members=tuple(substitute(member, nodes) for member in node.members))
 
 
 def member_node(node: Node, key: Key | None) -> Node | None:

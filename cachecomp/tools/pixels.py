@@ -16,18 +16,23 @@ _SMALLEST_SIDE = 5  # Below this, an array's rows cannot be told from channels.
 
 
 def image_fields(manifest: Manifest) -> dict[str, tuple[Any, ...]]:
-    """Their names, each with the keys that lead to it in a sample."""
+    """The fields that seem to hold images, each with the keys that lead to it in a sample."""
 
     def within(node: Node, keys: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
         if isinstance(node, str):
-            return {node: keys} if _is_image(manifest.fields[node].leaf, manifest.fields[node].shape) else {}
-        members = zip(node.member_keys, node.members, strict=True) if node.is_container else ()
-        return {name: path for key, member in members for name, path in within(member, (*keys, key)).items()}
+            field = manifest.fields[node]
+            return {node: keys} if _looks_like_image(field.leaf, field.shape) else {}
+        found: dict[str, tuple[Any, ...]] = {}
+        if node.is_container:
+            for key, member in zip(node.member_keys, node.members, strict=True):
+                found |= within(member, (*keys, key))
+        return found
 
     return within(manifest.sample, ())
 
 
-def _is_image(leaf: Leaf, shape: tuple[int | None, ...]) -> bool:
+def _looks_like_image(leaf: Leaf, shape: tuple[int | None, ...]) -> bool:
+    """Whether rows could be shown as pictures: planes of some size, with their channels first or last."""
     if leaf.kind in ("pil", "pixels"):
         return True
     if leaf.kind not in ("tensor", "Image", "array") or not (leaf.dtype == "uint8" or "float" in leaf.dtype):
@@ -37,7 +42,7 @@ def _is_image(leaf: Leaf, shape: tuple[int | None, ...]) -> bool:
 
 
 def channels_first(rows: NDArray[Any], leaf: Leaf) -> NDArray[Any]:
-    """Some stored images as (count, channels, height, width)."""
+    """View some stored images as (count, channels, height, width)."""
     if leaf.dtype == "bfloat16":
         rows = (rows.astype(np.uint32) << 16).view(np.float32)
     if rows.ndim == 3:
@@ -53,12 +58,15 @@ def full_scale(dtype: Any) -> int:
 def channel_statistics(blocks: Iterable[NDArray[Any]]) -> tuple[list[float], list[float]] | None:
     """The mean and std over every pixel of blocks of (count, channels, height, width), in units of `full_scale`."""
     origin: Floats | None = None
-    count, sums, squares, scale = 0, np.zeros(1), np.zeros(1), 1
+    count = 0
+    scale = 1
+    sums, squares = np.zeros(1), np.zeros(1)
     for block in blocks:
         if not block.size:
             continue
         if origin is None:  # Counting from a typical value keeps a large offset from swamping the variance.
-            origin, scale = block[0, :, 0, 0].astype(np.float64), full_scale(block.dtype)
+            origin = block[0, :, 0, 0].astype(np.float64)
+            scale = full_scale(block.dtype)
         images = max(1, _VALUES_AT_ONCE // block[0].size)
         lines = max(1, _VALUES_AT_ONCE // block[0, :, 0].size)
         for first in range(0, len(block), images):
@@ -67,7 +75,8 @@ def channel_statistics(blocks: Iterable[NDArray[Any]]) -> tuple[list[float], lis
                 values = part.astype(np.float64, order="C").reshape(len(origin), -1)
                 values -= origin[:, None]
                 count += values.shape[1]
-                sums, squares = sums + values.sum(axis=1), squares + np.einsum("ij,ij->i", values, values)
+                sums = sums + values.sum(axis=1)
+                squares = squares + np.einsum("ij,ij->i", values, values)
     if origin is None:
         return None
     std = np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0))

@@ -1,4 +1,4 @@
-"""Samples of a cache as they are stored, and as training sees them."""
+"""Draws samples of a cache as they are stored, and as training sees them."""
 
 import dataclasses
 import functools
@@ -15,7 +15,6 @@ from PIL import Image
 from cachecomp.cache import Cache
 from cachecomp.errors import CacheError
 from cachecomp.steps import rng
-from cachecomp.steps.cut import is_storable
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.step import Step
 from cachecomp.store.leaf import encode
@@ -39,7 +38,7 @@ def write_preview(caches: Mapping[str, Cache], file: str, *, samples: int, views
         if not image_fields(cache._manifest):
             notes.append(f"{name} has no image to show: its fields are {', '.join(cache._manifest.fields)}.")
             continue
-        pipelines = [_runnable(each) for each in cache._pipelines]
+        pipelines = [_runnable(pipeline) for pipeline in cache._pipelines]
         heading = f"{name}: {counted(len(cache), 'sample')}"
         for whole, run in zip(cache._pipelines, pipelines, strict=True):
             if absent := whole.live[len(run.live) :]:
@@ -55,44 +54,64 @@ def write_preview(caches: Mapping[str, Cache], file: str, *, samples: int, views
 
 
 def _runnable(pipeline: Pipeline) -> Pipeline:
-    live = itertools.takewhile(lambda step: step.api != "user" or step.call is not None, pipeline.live)
+    """The pipeline up to its first step whose code is missing."""
+    live = itertools.takewhile(lambda step: not step.lacks_code, pipeline.live)
     return dataclasses.replace(pipeline, live=tuple(live))
 
 
 def _captioned_samples(cache: Cache, samples: int, views: int, seed: int) -> list[CaptionedSample]:
-    manifest, fields, entries = cache._manifest, cache._generation.fields, []
+    """An entry for each image of some samples: the stored image, then `views` results of the live steps."""
+    manifest, fields = cache._manifest, cache._generation.fields
     images = image_fields(manifest)
     live = [step for pipeline in cache._pipelines for step in pipeline.live]
-    views = min(views, len(live), 1) if all(map(is_storable, live)) else views
+    if all(step.is_deterministic for step in live):  # Further views would be the same.
+        views = min(views, 1 if live else 0)
     target = fields[manifest.targets] if manifest.targets else None
     labels = target.whole().data if target and target.shape == () else np.zeros(len(cache))
+    entries = []
     for row in spread(labels, samples, seed):
-        try:
-            seen = [cache[row] for _ in range(views)]
-        except CacheError:
-            raise
-        except Exception as error:
-            raise CacheError(
-                f"A live step fails on sample {row} of {cache.path}: {error}. Check its arguments."
-            ) from error
+        seen = [_sample(cache, row) for _ in range(views)]
         label = _label(target.row(row), manifest.classes) if target else ""
         for name, keys in images.items():
-            own = [each for each in cache._pipelines if not each.members or set(each.members) & set(keys[:1])]
-            cached, after = [s for each in own for s in each.cached], [s for each in own for s in each.live]
             stored = channels_first(fields[name].row(row)[None], fields[name].leaf)[0]
-            shown = [_restored(stored, cached)]
-            for view, sample in enumerate(seen):
-                value = functools.reduce(operator.getitem, keys, sample)
-                leaf, array = encode(value[view % len(value)] if isinstance(value, tuple | list) else value)
-                if array.ndim not in (2, 3):
-                    raise CacheError(
-                        f"The live steps of {cache.path} turn {name!r} into {array.shape}, which is no image."
-                    )
-                shown.append(_restored(channels_first(array[None], leaf)[0], cached + after))
-            facts = [f"#{row}", *[name] * (len(images) > 1), shape_text(stored.shape[1:])]
-            pictures = [_picture(values, shown[0], stored.dtype == np.uint16) for values in shown]
-            entries.append(CaptionedSample(f"{label}  ({', '.join(facts)})".strip(), pictures))
+            facts = [f"#{row}", shape_text(stored.shape[1:])]
+            if len(images) > 1:
+                facts.insert(1, name)
+            entries.append(
+                CaptionedSample(f"{label}  ({', '.join(facts)})".strip(), _pictures(cache, name, keys, stored, seen))
+            )
     return entries
+
+
+def _sample(cache: Cache, row: int) -> Any:
+    try:
+        return cache[row]
+    except CacheError:
+        raise
+    except Exception as error:
+        raise CacheError(f"A live step fails on sample {row} of {cache.path}: {error}. Check its arguments.") from error
+
+
+def _pictures(
+    cache: Cache, name: str, keys: tuple[Any, ...], stored: NDArray[Any], samples: Sequence[Any]
+) -> list[Image.Image]:
+    """Draw a stored image, and what it became in each sample, where it lies under `keys`."""
+    cached: list[Step] = []
+    live: list[Step] = []
+    for pipeline in cache._pipelines:
+        if not pipeline.members or set(pipeline.members) & set(keys[:1]):
+            cached += pipeline.cached
+            live += pipeline.live
+    shown = [_denormalized(stored, cached)]
+    for view, sample in enumerate(samples):
+        value = functools.reduce(operator.getitem, keys, sample)
+        if isinstance(value, tuple | list):  # Several crops.
+            value = value[view % len(value)]
+        leaf, array = encode(value)
+        if array.ndim not in (2, 3):
+            raise CacheError(f"The live steps of {cache.path} turn {name!r} into {array.shape}, which is no image.")
+        shown.append(_denormalized(channels_first(array[None], leaf)[0], cached + live))
+    return [_picture(values, shown[0], stored.dtype == np.uint16) for values in shown]
 
 
 def spread(labels: NDArray[Any], count: int, seed: int) -> list[int]:
@@ -107,16 +126,17 @@ def spread(labels: NDArray[Any], count: int, seed: int) -> list[int]:
 
 
 def _label(value: NDArray[Any], classes: list[Any] | None) -> str:
+    """A sample's target in words: its class, its classes, or its number."""
     if value.ndim:
         return ", ".join(str(class_name(classes, index)) for index in np.flatnonzero(value).tolist())
     return f"{value.item():.6g}" if value.dtype.kind == "f" else str(class_name(classes, value.item()))
 
 
-def _restored(planes: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any]:
-    """As floats, with each Normalize among the `steps` that made it undone."""
+def _denormalized(planes: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any]:
+    """Convert an image to floats, and undo each Normalize among the `steps` that made it."""
     values: NDArray[Any] = np.nan_to_num(planes.astype(np.float32), posinf=0, neginf=0) / full_scale(planes.dtype)
     for step in reversed(steps):
-        if step.name == "Normalize" and step.api != "user":
+        if step.is_normalize:
             mean, std = (np.array(step.args[key], np.float32).reshape(-1, 1, 1) for key in ("mean", "std"))
             if {len(mean), len(std)} <= {1, len(values)}:
                 values = values * std + mean
@@ -124,7 +144,10 @@ def _restored(planes: NDArray[Any], steps: Sequence[Step]) -> NDArray[Any]:
 
 
 def _picture(values: NDArray[Any], stored: NDArray[Any], deep: bool) -> Image.Image:
-    """Noise may push a few values out of 0..1. Depths lie far outside, and scans use little of their 16 bits."""
+    """Draw planar floats as a thumbnail, stretching the contrast of those that do not span 0..1.
+
+    Noise may push a few values outside. Depths lie far outside, and `deep` scans use little of their 16 bits.
+    """
     low, middle, high = np.percentile(values, [25, 50, 75])
     if deep or low < -0.25 or high > 1.25 or values.max() > 16:
         # The stored image's range, if it fits, so that padding does not change the contrast.

@@ -2,12 +2,19 @@ import os
 import resource
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
 
 import cachecomp
+from cachecomp import tuning
+from cachecomp.batch.buffers import BufferPool
+from cachecomp.batch.plan import StoredSchema, plan_reads
+from cachecomp.batch.reader import BatchReader
 from cachecomp.kernels.cpu import rows as row_kernels
+from cachecomp.steps.counter_rng import CounterRng
+from cachecomp.store.raw import RawField
 from tests.support import assert_same, shards_of
 
 
@@ -31,3 +38,26 @@ def test_cold_rows_are_read_exactly_and_warm_ones_not_asked_for(tmp_path, monkey
     list(loader), list(loader)
     monkeypatch.setattr(row_kernels, "will_need", None)
     assert len(list(loader)) == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the blocks that Linux reads")
+def test_with_a_block_sampler_whole_blocks_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "READ_AHEAD_FIELD_BYTES", 0)
+    cache = cachecomp.build(data.TensorDataset(torch.zeros(100, 100_000, dtype=torch.uint8)), tmp_path)
+    asked, prefetch = [], RawField.prefetch
+
+    def noting(self, indices, random_access):
+        asked.append(indices.tolist())
+        prefetch(self, indices, random_access)
+
+    monkeypatch.setattr(RawField, "prefetch", noting)
+    generation = cache._generation
+    reader = BatchReader([generation], plan_reads(StoredSchema.of(generation.manifest), []), block_size=8)
+    reader.gather(np.array([17, 99, 3, 20]), CounterRng(0, np.arange(4)), BufferPool(1).allocate)
+    assert asked == [[*range(8), *range(16, 24), *range(96, 100)]]
+
+    asked.clear()
+    sampler = cachecomp.BlockShuffleSampler(cache, block_size=4)
+    next(iter(cachecomp.DataLoader(cache, 50, sampler=sampler, num_workers=0)))
+    blocks = sorted({row // 4 for row in list(sampler)[:50]})
+    assert asked[0] == [4 * block + row for block in blocks for row in range(4)]

@@ -97,7 +97,7 @@ def test_pillow_and_torch_alone_give_the_verdicts_of_torchvision(before, monkeyp
     monkeypatch.delitem(sys.modules, "torchvision")
     for steps in pipelines:
         lowering = Lowering(steps, Leaf("pil", "uint8"), 3, None)
-        assert selfcheck.first_disagreement(lowering, channels_last=False) is None
+        assert selfcheck.first_disagreement(lowering) is None
     assert not caplog.messages
 
 

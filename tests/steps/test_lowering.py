@@ -4,13 +4,20 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from cachecomp.batch.plan import FieldType, StoredSchema, plan_reads
 from cachecomp.steps.counter_rng import CounterRng
-from cachecomp.steps.lowering import Lowering, treatments
+from cachecomp.steps.lowering import Lowering
+from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.recognise import flatten
 from cachecomp.store.leaf import Leaf
 
 PIL = Leaf("pil", "uint8")
 FLIP, FLOATS, NORMALIZE = v1.RandomHorizontalFlip(), v1.ToTensor(), v1.Normalize([0.5], [0.3])
+
+
+def treatments(steps, leaf, channels):
+    schema = StoredSchema("image", {"image": FieldType(leaf, (channels, None, None))})
+    return list(plan_reads(schema, [Pipeline((), live=tuple(steps))], self_check=False).pipelines[0].treatments)
 
 
 def test_everything_after_an_unknown_step_runs_per_sample():

@@ -12,7 +12,7 @@ from cachecomp.batch.cpu import make_column
 from cachecomp.batch.cuda.transfer import DirectTransfer, LaunchSlices, Queued, StagedTransfer
 from cachecomp.batch.images import ImageProgram
 from cachecomp.batch.outputs import Fetched, OutputLoop
-from cachecomp.batch.plan import Output
+from cachecomp.batch.plan import PlannedOutput
 from cachecomp.batch.readahead import ReadAhead
 from cachecomp.batch.reader import BatchReader
 from cachecomp.kernels.cuda.jobs import Call, Spans, box_rows, copy_jobs, view_jobs, whole
@@ -29,7 +29,7 @@ def is_stacked(reader: BatchReader, field: str) -> bool:
     return all(_is_stacked(reader, output) for output in reader.plan.outputs if output.field == field)
 
 
-def _is_stacked(reader: BatchReader, output: Output) -> bool:
+def _is_stacked(reader: BatchReader, output: PlannedOutput) -> bool:
     if output.name not in _plain_outputs(reader.plan.sample) or not stacks(output.leaf):
         return False
     if output.program:
@@ -86,7 +86,7 @@ class CudaBackend:
                 batches.append(batch)
         return batches
 
-    def _prepare_output(self, output: Output, fetched: Fetched, slices: LaunchSlices) -> Iterator[Column]:
+    def _prepare_output(self, output: PlannedOutput, fetched: Fetched, slices: LaunchSlices) -> Iterator[Column]:
         transfer = self.transfers.get(output.field)
         if transfer is None:
             return self._upload(output, make_column(output, fetched, self.cuda.pinned), slices)
@@ -94,7 +94,7 @@ class CudaBackend:
             return self._prepare_images(output.program, transfer, fetched.rows, fetched.draws_for(output), slices)
         return self._prepare_copy(fetched.field, transfer, fetched.rows, slices)
 
-    def _upload(self, output: Output, column: Any, slices: LaunchSlices) -> Iterator[Column]:
+    def _upload(self, output: PlannedOutput, column: Any, slices: LaunchSlices) -> Iterator[Column]:
         """Slice a column that the CPU has made. If it is stacked, one upload serves all slices."""
         if output.name in self._stacked:
             yield from self.cuda.upload(column).unsafe_split_with_sizes([count for _, count in slices])
