@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import repeat
 from typing import Literal
 
 import numpy as np
@@ -144,16 +143,18 @@ class RepeatedHeaders:
 
     def may_occur(self, data: bytes, starts: NDArray[np.intp]) -> bool:
         """Whether some row may be a header or a `sep=` line. It is quick, as the first bytes rule out most rows."""
+        from cachecomp.sources.table.strings import any_match  # Loads Arrow, which an up-to-date build never needs.
+
         is_filler, may_follow, pattern = self._filter
         codes = np.frombuffer(data, np.uint8)
         starts = starts + is_filler[codes[starts]]  # Past a quote.
         padded = starts[is_filler[codes.take(starts, mode="clip")]]
         for offset, is_possible in enumerate(may_follow):
             starts = starts[is_possible[codes.take(starts + offset, mode="clip")]]
-        return any(map(pattern.match, repeat(data), [*starts.tolist(), *padded.tolist()]))
+        return any(any_match(data, candidates, pattern) for candidates in (starts, padded) if len(candidates))
 
     @cached_property
-    def _filter(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_], re.Pattern[bytes]]:
+    def _filter(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_], str]:
         """The bytes that may precede a first word, those that may be at each offset in it, and a pattern."""
         fillers = f" \t\r\n\"'\\{self._delimiter}"
         words = [word for word in re.split(f"[{re.escape(fillers)}]+", " ".join(self._spelled)) if word]
@@ -163,17 +164,18 @@ class RepeatedHeaders:
         rest = ""
         if len(others) > _MOST_WORDS:
             others, rest = {word[:_LEADING_BYTES] for word in others}, f"[^{re.escape(fillers)}]*"
-        word = f"(?:{'|'.join(map(re.escape, others))}){rest}{filler}+"
+        name = f"(?:{'|'.join(map(re.escape, others))}){rest}"
+        word = f"{name}{filler}+"
 
         # Words may come in any order. Numbers must keep theirs, or most rows of numbers would pass.
         choices, initials = ["sep=", BOM], {"sep=", BOM, *others, *numerals}
         if (len(numerals) > 1 or self._numbered) and numerals and not (self._numbered and self.policy == "keep"):
-            choices.append("".join(f"{re.escape(name)}{filler}+" for name in numerals[:_TOO_MANY_FOR_CHANCE]))
+            choices.append("".join(f"{re.escape(number)}{filler}+" for number in numerals[:_TOO_MANY_FOR_CHANCE]))
         if others and numerals:
             choices.append(f"(?:[0-9.+-]+{filler}+){{0,3}}{word}")
         elif others:
-            choices.append(word * 2 if len(words) > 1 else f"{word}(?<=[\r\n])")
-        pattern = re.compile(f"{filler}*(?:{'|'.join(choices)})".encode(), re.IGNORECASE)
+            choices.append(word * 2 if len(words) > 1 else f"{name}{filler}*[\r\n]")
+        pattern = f"{filler}*(?:{'|'.join(choices)})"
         may_follow = np.zeros((_LEADING_BYTES, 256), bool)
         for beginning in {initial.encode()[:_LEADING_BYTES] for initial in initials}:
             may_follow[range(len(beginning)), list(beginning.lower())] = True
