@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import stat
+import time
 from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple
 
@@ -44,7 +45,7 @@ def observe(kind: Kind, name: str) -> Dependency:
             return Dependency(kind, name, f"type {stat.S_IFMT(status.st_mode):o}")
         if kind == "entry":
             return Dependency(kind, name, f"{status.st_size} bytes")
-        signature = stat_signature(name, status).hex()
+        signature = stat_signature(name, status, time.time_ns()).hex()
         key = _content_key_once(name, signature) if signature else content_key(name)
         return Dependency(kind, name, key.hex(), signature)
     except (OSError, ValueError):
@@ -69,7 +70,7 @@ def changed(dependencies: Iterable[Dependency]) -> list[Dependency]:
 def _holds(dependency: Dependency) -> bool:
     with contextlib.suppress(OSError):
         signature = dependency.signature
-        if signature and stat_signature(dependency.name, os.stat(dependency.name)).hex() == signature:
+        if signature and stat_signature(dependency.name, os.stat(dependency.name), time.time_ns()).hex() == signature:
             return True
     return observe(dependency.kind, dependency.name).digest == dependency.digest
 

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import struct
-import time
 from collections.abc import Iterable, Iterator
 
 import xxhash
@@ -57,11 +56,11 @@ def content_key(path: str) -> bytes:
         return hashlib.file_digest(file, xxhash.xxh3_128).digest()
 
 
-def stat_signature(path: str, status: os.stat_result) -> bytes:
-    """A 16-byte hash that changes whenever the file does. Empty if the file is too new for that to hold."""
+def stat_signature(path: str, status: os.stat_result, now: int) -> bytes:
+    """A 16-byte hash that changes whenever the file does. Empty if it is too new, at `now`, for that to hold."""
     changed = status.st_ctime_ns
-    age = abs(time.time_ns() - changed)
-    if age < _FINE_TICK or (age < _COARSE_TICK and changed % 1_000_000 == 0):
+    age = abs(now - changed)
+    if age < _COARSE_TICK and (age < _FINE_TICK or changed % 1_000_000 == 0):
         return b""
     said = _STAT.pack(status.st_size, status.st_mtime_ns & _64_BITS, changed & _64_BITS, status.st_ino & _64_BITS)
     return xxhash.xxh3_128_digest(said + path.encode("utf-8", "surrogatepass"))

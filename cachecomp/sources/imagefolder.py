@@ -86,7 +86,7 @@ def from_object(dataset: Any) -> Source | None:
     ways = [(part.loader, part.transform, part.target_transform) for part in folders]
     if not samples or (len(ways) > 1 and len({fingerprint(way) for way in ways}) > 1):
         return None
-    if not all(isinstance(path, str | os.PathLike) for path, _ in samples):
+    if not all(issubclass(kind, str | os.PathLike) for kind in {type(path) for path, _ in samples}):
         return None
     loader, transform, target_transform = ways[0]
     paths = [str(os.fspath(path)) for path, _ in samples]

@@ -16,6 +16,7 @@ from cachecomp.store.manifest import Format
 
 HEADER: dict[Format, int] = {"npy": 256, "zarr": 0}
 SHARD_BYTES = 64 << 20
+_PENDING_BYTES = 128 << 10  # Writing and hashing each small row by itself would cost more than making it.
 
 
 class ShardFile(msgspec.Struct, frozen=True):
@@ -58,33 +59,40 @@ class ShardWriter:
         self._file = open(path, "wb", buffering=1 << 20)  # noqa: SIM115
         self._file.seek(HEADER[format])
         self._hash = xxhash.xxh3_128()
-        self._runs: list[list[Any]] = []  # [shape, count] for equal rows, [shapes, None] for unequal ones.
+        self._shapes: list[NDArray[np.int64] | tuple[tuple[int, ...], int]] = []  # Of each row, or a shape and a count.
+        self._pending: list[bytes] = []  # Rows of one shape that wait to be written together.
+        self._pending_shape: tuple[int, ...] = ()
+        self._pending_limit = 0
 
     def add_row(self, array: NDArray[Any]) -> None:
         """Append one row, which must have the writer's dtype."""
-        self._write(array.tobytes(), array.shape, 1)
+        if array.shape != self._pending_shape or len(self._pending) >= self._pending_limit:
+            self._write_pending()
+            self._pending_shape, self._pending_limit = array.shape, _PENDING_BYTES // (array.nbytes + 64)
+        self._pending.append(array.tobytes())
+        self.rows += 1
 
     def add(self, block: Block) -> None:
         """Append a block of rows."""
-        data = np.ascontiguousarray(block.data, self._dtype).reshape(-1).view(np.uint8).data
-        if block.shapes is None:
-            self._write(data, block.data.shape[1:], len(block))
-        else:
-            self._write(data, None, len(block))
-            self._runs[-1] = [block.shapes, None]
+        self._write_pending()
+        self._write(np.ascontiguousarray(block.data, self._dtype).reshape(-1).view(np.uint8).data)
+        self._shapes.append((block.data.shape[1:], len(block)) if block.shapes is None else block.shapes)
+        self.rows += len(block)
 
-    def _write(self, data: bytes | memoryview, shape: tuple[int, ...] | None, rows: int) -> None:
+    def _write_pending(self) -> None:
+        if self._pending:
+            self._write(b"".join(self._pending))
+            self._shapes.append((self._pending_shape, len(self._pending)))
+            self._pending = []
+
+    def _write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
         self._hash.update(data)
-        self.rows += rows
-        if self._runs and self._runs[-1][1] and self._runs[-1][0] == shape:
-            self._runs[-1][1] += rows
-        else:
-            self._runs.append([shape, rows])
 
     def finish(self, chunk_rows: int) -> ShardFile:
         """Write the header or the padding, and close the file. A Zarr chunk of equal rows is padded to `chunk_rows`."""
-        shape, packed = self._shapes()
+        self._write_pending()
+        shape, packed = self._packed_shapes()
         offset = HEADER[self._format]
         size = self._file.tell() - offset
         equal_shape = None if packed else [side for side in shape if side is not None]
@@ -98,10 +106,14 @@ class ShardWriter:
                 self._file.truncate(max(padded, self._dtype.itemsize))
         return ShardFile(os.fspath(self._path), offset, size, self._hash.hexdigest(), self.rows, shape, packed)
 
-    def _shapes(self) -> tuple[tuple[int | None, ...], bytes]:
-        if len(self._runs) == 1 and self._runs[0][1]:
-            return self._runs[0][0], b""
-        return pack(np.concatenate([np.tile(np.array(s, np.int64), (count or 1, 1)) for s, count in self._runs]))
+    def _packed_shapes(self) -> tuple[tuple[int | None, ...], bytes]:
+        shapes = {run[0] if isinstance(run, tuple) else None for run in self._shapes}
+        if len(shapes) == 1 and (shape := shapes.pop()) is not None:
+            return shape, b""
+        for_each_row = []
+        for run in self._shapes:
+            for_each_row.append(np.tile(np.array(run[0], np.int64), (run[1], 1)) if isinstance(run, tuple) else run)
+        return pack(np.concatenate(for_each_row))
 
     def abandon(self) -> None:
         """Close the file unfinished, after an error."""

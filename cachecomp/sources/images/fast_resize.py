@@ -30,12 +30,13 @@ class ResizeCropFastPath:
         self._crop = rest.pop(0).args["size"] if rest and rest[0].is_center_crop and _has_valid_size(rest[0]) else None
         self._max_short_side = max_short_side
         self._filter: Any = self._resize["interpolation"] if self._resize else "bilinear"
+        self._has_steps = bool(self._resize or self._crop or max_short_side)
         self.covers_all = not rest and self._filter in get_args(Filter)
         self._geometries: dict[Size, Geometry | None] = {}
 
     def agrees_with(self, reference: Callable[[Image.Image], Any]) -> bool:
         """Whether it gives the installed libraries' pixels on a few images, which it shrinks and enlarges."""
-        if not (self._resize or self._crop or self._max_short_side):
+        if not self._has_steps:
             return True
         sizes = [self._max_short_side, self._crop, self._resize and self._resize["size"]]
         side = min(max(int(np.max(size)) for size in sizes if size), _LARGEST_CHECKED)
@@ -54,6 +55,8 @@ class ResizeCropFastPath:
         height, width, _ = pixels.shape
         if height > ORDINARY_ASPECT * width or width > ORDINARY_ASPECT * height:
             return None
+        if height * width <= _SMALL and not self._has_steps:
+            return pixels.transpose(2, 0, 1)
         if self._max_short_side and min(height, width) > self._max_short_side:
             size = resized((height, width), self._max_short_side, None)
             shrunk = _resize_window(pixels, size, (0, 0, *size), "bilinear")
@@ -64,7 +67,7 @@ class ResizeCropFastPath:
             return None
         size, window = geometry
         if height * width <= _SMALL and size == (height, width) == window[2:]:
-            return pixels.transpose(2, 0, 1).copy()
+            return pixels.transpose(2, 0, 1)
         return _resize_window(pixels, size, window, self._filter)
 
     def _geometry(self, height: int, width: int) -> Geometry | None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -65,7 +66,7 @@ class FileHashCache:
 
 
 def _stat_all(paths: Sequence[str], place: Callable[[int], str] | None) -> tuple[Keys, Ints]:
-    signatures = bytearray()
+    signatures, now = bytearray(), time.time_ns()
     sizes: list[int] = []
     for path in paths:
         try:
@@ -76,7 +77,7 @@ def _stat_all(paths: Sequence[str], place: Callable[[int], str] | None) -> tuple
             listed = f", listed at {place(len(sizes))}" if place else ""
             cause = getattr(error, "strerror", error)
             raise CacheError(f"Cannot read {path}{listed}: {cause}. Restore it, or take it off the list.") from None
-        signatures += stat_signature(path, status) or _UNKNOWN
+        signatures += stat_signature(path, status, now) or _UNKNOWN
         sizes.append(status.st_size)
     return as_keys(bytes(signatures)), np.array(sizes, np.int64)
 

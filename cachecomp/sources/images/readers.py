@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -98,7 +99,7 @@ class CustomLoader(RowReader):
         """Hash the file's content, name and folder, all of which a loader sees. Folders further up may move."""
         status = os.stat(path)
         # Hashing a huge file would take long, so it is known by what `stat` says, and is made again if it is copied.
-        content = stat_signature(path, status) if status.st_size > _LARGEST_FILE else b""
+        content = stat_signature(path, status, time.time_ns()) if status.st_size > _LARGEST_FILE else b""
         name = os.fsencode("/".join(path.split(os.sep)[-2:]))
         return xxhash.xxh3_128_digest((content or content_key(path)) + name)
 
