@@ -1,6 +1,7 @@
 """What a kernel is asked to do, as plain arrays with one entry for each sample. CPU and GPU share it.
 
-Images are planar uint8, (channels, height, width), wherever they are stored or passed between kernels.
+Images are planar uint8, (channels, height, width), wherever they are stored or passed between kernels. A *level* is one
+of the 256 values of a uint8. A *stage* is one of the instructions here: one pass of a kernel over the images.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ PadMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 @dataclass(slots=True)
 class Rows:
-    """Where some samples of one field lie in memory. Each is C-contiguous."""
+    """The addresses and shapes of some samples of one field. Each sample is C-contiguous."""
 
     addresses: NDArray[np.uint64]  # (n,)
     shapes: Ints  # (n, ndim), C-contiguous
@@ -35,19 +36,19 @@ class CropResize:
     window: Ints  # (n, 4): top, left, height, width in the resized box. What lies outside that is padding.
     flip: NDArray[np.bool_]  # (n, 2): top to bottom, left to right.
     filter: Filter = "bilinear"
-    exact: bool = False  # Give Pillow's very pixels. Otherwise resizing may be off by two levels.
+    exact: bool = False  # Match Pillow bit for bit. Otherwise resizing may be off by two levels.
     pad_mode: PadMode = "constant"
     fill: tuple[int, ...] = (0, 0, 0, 0)  # A level for each channel.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Conversion:
-    """The value that each level of each channel becomes: scaling, Normalize and the dtype in one table."""
+    """A table of the value that each level of each channel becomes. It stands for scaling, Normalize and the dtype."""
 
     table: NDArray[Any]  # (channels, 256) in the output's dtype; float16 and bfloat16 as their bits, in uint16.
     dtype: Literal["float16", "bfloat16", "float32", "float64"]
     wide: NDArray[np.float32]  # The table before it was narrowed or widened to `dtype`.
-    # The usual origin of `wide`: ((x / 255 if divide else x * scale) - mean) / std, in float32. A kernel may
+    # The formula that usually gives `wide`: ((x / 255 if divide else x * scale) - mean) / std, in float32. A kernel may
     # compute instead of looking up only once it has checked that this gives the table's bits for every level.
     divide: bool
     scale: float
@@ -113,7 +114,7 @@ class Warp:
 
 @dataclass(slots=True)
 class Blur:
-    """A Gaussian blur that reflects at the edges. Each radius is less than the image's side."""
+    """Apply a Gaussian blur that reflects at the edges. Each radius is less than the image's side."""
 
     sigma: Floats  # (n,); 0 leaves the image as it is.
     radius: tuple[int, int]  # Vertical, horizontal.

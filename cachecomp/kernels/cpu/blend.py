@@ -16,11 +16,11 @@ _SHORTS, _INTS = vector(I16, LANES // 2), vector(I32, LANES // 4)
 EXACT, _UNSIGNED, _SIGNED = range(3)
 _ROWS_AHEAD = 16  # The rows of a box are too short for the CPU to foresee them.
 _prefetch = instructions(simd.prefetch)
-_MOST_ROUGH_TAPS = 24  # Each adds a little error.
+_MOST_NARROW_TAPS = 24  # Each adds a little error.
 
 
 def _taps(builder: Any, run: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
-    """The body of a `for` over this is a loop over the taps: it gets a vector of levels, and their weight."""
+    """Emit a loop over the taps. The body of a `for` over this gets a vector of levels, and their weight."""
     source, stride, weights, step, taps = run
     with cgutils.for_range(builder, taps) as loop:
         weight = simd.splat(builder, load(builder, offset(builder, weights, loop.index, step), I32), _INTS.count)
@@ -28,7 +28,7 @@ def _taps(builder: Any, run: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _clamp_and_store(builder: Any, target: Any, *halves: Any) -> None:
-    """The halves are the even bytes and the odd ones, as 16-bit numbers."""
+    """Clamp 16-bit sums to levels and store them. The halves are the even bytes and the odd ones."""
     for name, bound in (("smax", 0), ("smin", 255)):
         function = f"llvm.{name}.v{_SHORTS.count}i16"
         halves = tuple(simd.call(builder, function, _SHORTS, half, constant(_SHORTS, bound)) for half in halves)
@@ -37,7 +37,7 @@ def _clamp_and_store(builder: Any, target: Any, *halves: Any) -> None:
 
 @instructions
 def _sum_exactly(builder: Any, target: Any, *run: Any) -> None:
-    """Pillow's 32-bit sums. Sum `b` takes byte `b` of each 32-bit lane, so that nothing crosses lanes."""
+    """Blend one vector in 32 bits, as Pillow does. Sum `b` takes byte `b` of each lane, so nothing crosses lanes."""
     sums = [cgutils.alloca_once_value(builder, constant(_INTS, 1 << (PRECISION - 1))) for _ in range(4)]
     for levels, weight in _taps(builder, run, _INTS):
         for byte, total in enumerate(sums):
@@ -51,7 +51,7 @@ def _sum_exactly(builder: Any, target: Any, *run: Any) -> None:
 
 
 def _short_sums(builder: Any, run: Any, start: int, signed: bool) -> list[Any]:
-    """For the even bytes and the odd: the sum of the high halves of (level << 8) * weight."""
+    """Emit the 16-bit sums of the even bytes and of the odd: each adds the high halves of (level << 8) * weight."""
     wide, extend = vector(I32, _SHORTS.count), builder.sext if signed else builder.zext
     dropped = builder.trunc(builder.lshr(run[-1], I64(1)), I16)  # Each product loses half a bit, on average.
     first = simd.splat(builder, builder.add(dropped, I16(start)), _SHORTS.count)
@@ -68,7 +68,7 @@ def _short_sums(builder: Any, run: Any, start: int, signed: bool) -> list[Any]:
 
 @instructions
 def _sum_unsigned(builder: Any, target: Any, *run: Any) -> None:
-    """8 bits after the point. Each sum starts at a half, to round."""
+    """Blend one vector in 16 bits, with 8 after the point. Each sum starts at a half, to round."""
     even, odd = _short_sums(builder, run, 128, signed=False)
     even, odd = builder.lshr(even, constant(_SHORTS, 8)), builder.and_(odd, constant(_SHORTS, 0xFF00))
     store(builder, target, builder.or_(even, odd))
@@ -76,19 +76,20 @@ def _sum_unsigned(builder: Any, target: Any, *run: Any) -> None:
 
 @instructions
 def _sum_signed(builder: Any, target: Any, *run: Any) -> None:
-    """6 bits after the point, leaving room for the overshoot of negative weights."""
+    """Blend one vector in 16 bits, with 6 after the point, leaving room for the overshoot of negative weights."""
     sums = _short_sums(builder, run, (128 << 6) + 32, signed=True)
     _clamp_and_store(builder, target, *(builder.ashr(total, constant(_SHORTS, 6)) for total in sums))
 
 
 @subroutine
-def roughen(taps: Taps, filter: int) -> int:
-    """Turn the weights into 16-bit ones (each twice over), unless there are too many. Returns how to sum."""
-    if taps.taps > _MOST_ROUGH_TAPS:
+def narrow_weights(taps: Taps, filter: int) -> int:
+    """Turn the weights into 16-bit ones, each stored twice, unless there are too many. Return how to sum."""
+    if taps.taps > _MOST_NARROW_TAPS:
         return EXACT
-    sums, dropped, most = (
-        (_SIGNED, PRECISION - 14, 0x7FFF) if filter == BICUBIC else (_UNSIGNED, PRECISION - 16, 0xFFFF)
-    )
+    if filter == BICUBIC:  # It has negative weights.
+        sums, dropped, most = _SIGNED, PRECISION - 14, 0x7FFF
+    else:
+        sums, dropped, most = _UNSIGNED, PRECISION - 16, 0xFFFF
     weights = typed(taps.weights, np.int32)
     for i in range(taps.taps * taps.wanted):
         weights[i] = (min((weights[i] + (1 << (dropped - 1))) >> dropped, most) & 0xFFFF) * 0x10001
@@ -97,6 +98,7 @@ def roughen(taps: Taps, filter: int) -> int:
 
 @helper
 def _blend_rows(rows: tuple[int, int, int, int, int], taps: Taps, count: int, sums: int) -> None:
+    """Run the loop of `blend`. It is inlined, so a constant `count` or `sums` gives a loop of its own."""
     target, target_stride, source, stride, width = rows
     starts, last, step = typed(taps.starts, np.int32), width - LANES, 4 * taps.wanted
     for row in range(taps.wanted):

@@ -18,20 +18,13 @@ _REACH = 4.0  # Beyond so many sigmas, all the taps together move a pixel by les
 
 
 def blur(images: Rows, stage: Blur) -> None:
+    """Blur each image in place, with its own sigma."""
     down, across = stage.radius
     _, height, width = images.shapes.max(axis=0).tolist()
     padded = thread_scratch("stage", (height + 2 * down) * (width + 2 * across))
     sums = np.empty((2, _BAND + width + 2 * across), f32)
-    _blur(
-        images.addresses,
-        images.shapes,
-        stage.sigma,
-        down,
-        across,
-        padded,
-        sums,
-        np.empty((2, max(stage.radius) + 1), f32),
-    )
+    weights = np.empty((2, max(stage.radius) + 1), f32)
+    _blur(images.addresses, images.shapes, stage.sigma, down, across, padded, sums, weights)
 
 
 @kernel
@@ -45,7 +38,10 @@ def _blur(
     sums: Singles,
     weights: Singles,
 ) -> None:
-    """Both passes run along a band of padded rows as if it were one row, which keeps the loops long."""
+    """Filter each plane down and then across.
+
+    Both passes run along a band of padded rows as if it were one row, which keeps the loops long.
+    """
     for i in range(len(addresses)):
         if not sigmas[i]:
             continue
@@ -68,7 +64,7 @@ def _blur(
 
 @helper
 def _weigh(sigma: float, radius: int, weights: Singles) -> int:
-    """Fill in one side of the kernel, and return how much of its radius matters."""
+    """Fill in one half of the Gaussian's weights, and return how much of its radius matters."""
     radius = int(min(radius, _REACH * sigma + 0.5))
     total = -1.0
     for tap in range(radius + 1):
@@ -81,6 +77,7 @@ def _weigh(sigma: float, radius: int, weights: Singles) -> int:
 
 @helper
 def _reflect(plane: Bytes, height: int, width: int, down: int, across: int, padded: Bytes) -> None:
+    """Copy a plane into `padded`, with mirrored margins."""
     for y in range(height + 2 * down):
         source = (height - 1 - abs(height - 1 - abs(y - down))) * width
         start = y * (width + 2 * across) + across
@@ -95,6 +92,7 @@ def _reflect(plane: Bytes, height: int, width: int, down: int, across: int, padd
 def _convolve(
     values: Bytes | Singles, start: int, step: int, weights: Singles, radius: int, out: Singles, count: int
 ) -> None:
+    """Apply symmetric weights at `count` places from `start` on. The taps lie `step` apart."""
     centre = weights[0]
     for j in range(count):
         out[j] = centre * f32(values[u64(start + j)])

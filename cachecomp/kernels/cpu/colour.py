@@ -18,6 +18,7 @@ f32, i32, u64 = np.float32, np.int32, np.uint64
 
 
 def recolour(images: Rows, stage: Colour) -> None:
+    """Apply each image's colour operations in place."""
     memory = thread_scratch("stage", int((images.shapes[:, 1] * images.shapes[:, 2]).max()))
     if stage.arithmetic == Arithmetic.PILLOW:
         rounds = _pillow_rounds_blends()
@@ -28,7 +29,7 @@ def recolour(images: Rows, stage: Colour) -> None:
 
 @functools.cache
 def _pillow_rounds_blends() -> bool:
-    """Whether the installed Pillow rounds a blend to the nearest level. Some releases truncate it."""
+    """Find out whether the installed Pillow rounds a blend to the nearest level. Some releases truncate it."""
     from PIL import Image
 
     blended = Image.blend(Image.new("L", (1, 1), 100), Image.new("L", (1, 1), 101), 0.75)
@@ -36,7 +37,7 @@ def _pillow_rounds_blends() -> bool:
 
 
 def repeat_channel(images: Rows, stage: Channels) -> None:
-    """Each image must have room for its new channels."""
+    """Copy each image's first channel over the following ones, for which it must have room."""
     if stage.count > 1:
         _repeat_channel(images.addresses, images.shapes, stage.count)
 
@@ -59,7 +60,7 @@ def _recolour(
     rounds: bool,
     memory: Bytes,
 ) -> None:
-    """`rounds` says whether blends go to the nearest level."""
+    """Run the operations on one image after another. `rounds` says whether blends go to the nearest level."""
     bias = f32(0.5 if rounds else 0.0)
     stretch_bias = f32(0.5 if arithmetic == Arithmetic.FLOAT.value else 0.0)
     for i in range(len(addresses)):
@@ -73,7 +74,8 @@ def _recolour(
                 _luminance(image[0], image[1], image[2], arithmetic, other)
             if op == Op.BRIGHTNESS.value or op == Op.CONTRAST.value:
                 mean = _mean(other if channels == 3 else flat) if op == Op.CONTRAST.value else 0.0
-                mean = np.floor(mean + 0.5) if arithmetic == Arithmetic.PILLOW.value else mean
+                if arithmetic == Arithmetic.PILLOW.value:
+                    mean = np.floor(mean + 0.5)
                 _blend_with_level(flat, f32(mean), f32(amount), bias)
             elif op == Op.HUE.value and channels == 3:
                 if arithmetic == Arithmetic.PILLOW.value:
@@ -107,6 +109,7 @@ def _copy(source: Bytes, out: Bytes) -> None:
 
 @helper
 def _luminance(red: Bytes, green: Bytes, blue: Bytes, arithmetic: int, out: Bytes) -> None:
+    """Compute the grey plane, with the weights and the rounding of the given back end."""
     weight = i32(19595 if arithmetic == Arithmetic.PILLOW.value else 19589)  # 0.299 or 0.2989, in 16 bits.
     half = i32(0 if arithmetic == Arithmetic.UINT8.value else 1 << 15)
     for j in range(len(out)):
@@ -123,6 +126,7 @@ def _mean(plane: Bytes) -> float:
 
 @helper
 def _mix(level: Any, base: Any, factor: Any, bias: Any) -> Any:
+    """Move a level away from `base` by a factor, and clamp it. Brightness, contrast, saturation and sharpness do so."""
     return i32(min(max(base + factor * (f32(level) - base) + bias, f32(0)), f32(255)))
 
 
@@ -140,7 +144,7 @@ def _blend(plane: Bytes, base: Bytes, factor: Any, bias: Any) -> None:
 
 @helper
 def _smooth(plane: Bytes, width: int, out: Bytes) -> None:
-    """Pillow's SMOOTH filter: a 3x3 mean that counts its centre five times, and leaves the border alone."""
+    """Apply Pillow's SMOOTH filter: a 3x3 mean that counts its centre five times, and leaves the border alone."""
     above, level, below, inner = plane, plane[width:], plane[2 * width :], out[width + 1 :]
     for j in range(len(plane) - 2 * width - 2):
         x, y, z = u64(j), u64(j + 1), u64(j + 2)

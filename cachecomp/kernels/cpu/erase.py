@@ -12,6 +12,7 @@ from cachecomp.kernels.ops import NOISE_VALUES, Erase, Ints, Rows
 
 
 def erase(images: Rows, stage: Erase, channels_last: bool) -> None:
+    """Overwrite each image's box with one value for each channel, or with noise."""
     _erase(images.addresses, images.shapes, stage.box, stage.values, stage.keys, channels_last)
 
 

@@ -13,6 +13,7 @@ f32, f64, i32 = np.float32, np.float64, np.int32
 
 @helper
 def shift_hue(red: Bytes, green: Bytes, blue: Bytes, turns: float) -> None:
+    """Add `turns` of the colour circle to each pixel's hue, as torchvision does for tensors."""
     shift = f32(6 * turns)
     for j in range(len(red)):
         r, g, b = f32(red[j]), f32(green[j]), f32(blue[j])
@@ -26,7 +27,10 @@ def shift_hue(red: Bytes, green: Bytes, blue: Bytes, turns: float) -> None:
 
 @helper
 def shift_hue_as_pillow(red: Bytes, green: Bytes, blue: Bytes, turns: float) -> None:
-    """Pillow truncates the hue to a byte. One step of that is six levels, so its roundings are followed closely."""
+    """Add `turns` of the colour circle to each pixel's hue, as torchvision does for PIL images.
+
+    Pillow truncates the hue to a byte. One step of that is six levels, so its roundings are followed closely.
+    """
     shift = i32(turns * 255)
     for j in range(len(red)):
         r, g, b = f32(red[j]), f32(green[j]), f32(blue[j])
@@ -43,7 +47,7 @@ def shift_hue_as_pillow(red: Bytes, green: Bytes, blue: Bytes, turns: float) -> 
 
 @helper
 def _rgb(sixths: Any, value: Any, chroma: Any) -> tuple[Any, Any, Any]:
-    """`sixths` of a turn is the hue, from 0 to 6."""
+    """Convert a colour to red, green and blue levels. `sixths` is its hue, from 0 to 6."""
     return (
         _level(f32(2) - abs(sixths - f32(3)), value, chroma),
         _level(abs(sixths - f32(2)) - f32(1), value, chroma),
@@ -53,4 +57,5 @@ def _rgb(sixths: Any, value: Any, chroma: Any) -> tuple[Any, Any, Any]:
 
 @helper
 def _level(distance: Any, value: Any, chroma: Any) -> Any:
+    """Compute one channel from how far the hue is from that channel's own."""
     return i32(value - chroma * min(max(distance, f32(0)), f32(1)) + f32(0.5))

@@ -21,7 +21,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _PACKAGE = "cachecomp.kernels"
 
 
-class _Cache(FunctionCache):  # type: ignore[misc]
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    """numba's cache on disk, made quicker to load, and safe to share between processes."""
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         # numba would first load its whole compiler, and SciPy. Compiled code needs only the runtime.
         rtsys.initialize(context)
@@ -38,27 +40,30 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
 
 def kernel(function: Function) -> Function:
-    """Compile on first call. Serial on purpose: numba's own threads do not survive a fork."""
-    return _kept(function, nogil=True)
+    """Compile a function on its first call, to run without the GIL.
+
+    Kernels are serial on purpose: numba's own threads do not survive a fork.
+    """
+    return _cached_on_disk(function, nogil=True)
 
 
 def no_alloc_kernel(function: Function) -> Function:
-    """A kernel that makes no arrays, and so is spared the atomic counting of references to them."""
-    return _kept(function, nogil=True, _nrt=False)
+    """Compile a kernel that makes no arrays, and so is spared the atomic counting of references to them."""
+    return _cached_on_disk(function, nogil=True, _nrt=False)
 
 
 def gil_kernel(function: Function) -> Function:
-    """A kernel that keeps the GIL, because winning it back could take far longer than the work."""
-    return _kept(function)
+    """Compile a short kernel that keeps the GIL, because winning it back could take far longer than the work."""
+    return _cached_on_disk(function)
 
 
 def helper(function: Function) -> Function:
-    """A function that only kernels call; it is compiled into them."""
+    """Compile a function that only kernels call. It is inlined into them."""
     return cast(Function, _compiled(function, nogil=True, forceinline=True))
 
 
 def subroutine(function: Function) -> Function:
-    """A function that only lean kernels call, and that is too long to repeat at each call."""
+    """Compile a function that only a `no_alloc_kernel` calls, and that is too long to inline."""
     return cast(Function, _compiled(function, no_cpython_wrapper=True, _nrt=False))
 
 
@@ -70,25 +75,32 @@ def _compiled(function: Callable[..., Any], **options: bool) -> Any:
     return compiled
 
 
-def _kept(function: Function, **options: bool) -> Function:
+def _cached_on_disk(function: Function, **options: bool) -> Function:
+    """Compile a function, and keep its machine code in a folder that is named after the source."""
     compiled = _compiled(function, **options)
     users_folder = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = os.path.join(users_folder or local_folder() / "kernels", _stamp(function.__module__))
+    numba.config.CACHE_DIR = os.path.join(
+        users_folder or local_folder() / "kernels", _source_digest(function.__module__)
+    )
     try:
         with contextlib.suppress(RuntimeError):  # Nowhere is writable: compile in every process.
-            compiled._cache = _Cache(function)
+            compiled._cache = _KernelCache(function)
     finally:
         numba.config.CACHE_DIR = users_folder
     return cast(Function, compiled)
 
 
 @functools.cache
-def _stamp(name: str) -> str:
-    """A digest of a module and the kernel modules that it uses: numba alone overlooks changes in those."""
+def _source_digest(name: str) -> str:
+    """Hash a module and the kernel modules that it uses. numba alone overlooks changes in those."""
     module = sys.modules[name]
-    used = {v.__name__ if isinstance(v, ModuleType) else getattr(v, "__module__", None) for v in vars(module).values()}
-    stamps = [_stamp(other) for other in sorted(filter(None, used)) if other.startswith(_PACKAGE) and other != name]
-    return xxhash.xxh3_64_hexdigest(Path(str(module.__file__)).read_bytes() + "".join(stamps).encode())
+    used = set()
+    for value in vars(module).values():
+        used.add(value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None))
+    digests = [
+        _source_digest(other) for other in sorted(filter(None, used)) if other.startswith(_PACKAGE) and other != name
+    ]
+    return xxhash.xxh3_64_hexdigest(Path(str(module.__file__)).read_bytes() + "".join(digests).encode())
 
 
 def _pointer(context: Any, address: Any) -> Any:

@@ -15,12 +15,13 @@ _HALF = LANES // 2
 
 @instructions
 def fill_bytes(builder: Any, target: Any, count: Any, level: Any) -> None:
+    """Set `count` bytes to one level."""
     cgutils.memset(builder, builder.inttoptr(target, I8.as_pointer()), count, builder.trunc(level, I8))
 
 
 @instructions
 def _copy_rows(builder: Any, target: Any, target_stride: Any, source: Any, stride: Any, *shape: Any) -> None:
-    """With the widest vector that fits; the last one in a row overlaps its neighbour."""
+    """Emit the copy, with the widest vector that fits. The last one in a row overlaps its neighbour."""
     height, width, mirror = shape
     done = builder.append_basic_block()
     for mirrored in simd.both_ways(builder, mirror):
@@ -49,12 +50,13 @@ def _copy_vector(builder: Any, target: Any, source: Any, at: Any, last: Any, lan
 
 @subroutine
 def copy_rows(target: int, target_stride: int, source: int, stride: int, height: int, width: int, mirror: bool) -> None:
+    """Copy a rectangle of bytes, reversing each row if `mirror` is set."""
     _copy_rows(target, target_stride, source, stride, height, width, mirror)
 
 
 @instructions
 def _transpose_block(builder: Any, target: Any, target_stride: Any, source: Any, stride: Any) -> None:
-    """32 rows of 16 bytes become 16 rows of 32: two squares, side by side, through four perfect shuffles."""
+    """Turn 32 rows of 16 bytes into 16 rows of 32: two squares, side by side, through four perfect shuffles."""
     halves = [load(builder, offset(builder, source, row, stride), vector(I8, _HALF)) for row in range(LANES)]
     rows = [simd.join(builder, halves[row], halves[row + _HALF]) for row in range(_HALF)]
     low = [square + lane + side for square in (0, _HALF) for lane in range(8) for side in (0, LANES)]
@@ -67,7 +69,7 @@ def _transpose_block(builder: Any, target: Any, target_stride: Any, source: Any,
 
 @subroutine
 def transpose(target: int, target_stride: int, source: int, stride: int, height: int, width: int) -> None:
-    """The source must have at least LANES rows and columns."""
+    """Transpose a rectangle of bytes, which must have at least LANES rows and columns."""
     for top in range(0, height, LANES):
         y = min(top, height - LANES)
         for left in range(0, width, _HALF):
@@ -77,6 +79,7 @@ def transpose(target: int, target_stride: int, source: int, stride: int, height:
 
 @instructions
 def _interleave_three(builder: Any, target: Any, source: Any, plane: Any) -> None:
+    """Interleave LANES pixels of three planes."""
     red, green, blue = (load(builder, offset(builder, source, c, plane), vector(I8, LANES)) for c in range(3))
     order = [channel * LANES + pixel for pixel in range(LANES) for channel in range(3)]
     store(builder, target, shuffle(builder, simd.join(builder, red, green), simd.join(builder, blue, blue), order))

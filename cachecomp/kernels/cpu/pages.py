@@ -18,7 +18,7 @@ _FAULT_BYTES = max(64 << 10, mmap.PAGESIZE) if sys.platform == "linux" else mmap
 
 @instructions
 def _read(builder: Any, address: Any) -> None:
-    """Atomic only so that LLVM keeps a load whose value is not used."""
+    """Load one byte. The load is atomic only so that LLVM keeps it, although its value is not used."""
     builder.load_atomic(builder.inttoptr(address, I8.as_pointer()), "monotonic", 1)
 
 

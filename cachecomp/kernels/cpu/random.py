@@ -10,7 +10,7 @@ from cachecomp.kernels.ops import Floats, Ints
 
 @helper
 def bits(key: Any, counter: Any) -> Any:
-    """The 64 bits at `counter` in the stream that `key` names."""
+    """Return the 64 random bits at `counter` in the stream that `key` names."""
     z = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -18,9 +18,9 @@ def bits(key: Any, counter: Any) -> Any:
 
 
 @gil_kernel
-def fill_uniform(seed: np.uint64, places: Ints, out: Floats) -> None:
-    """Column i of `out` becomes the start of the stream of sample `places[i]`, as numbers in [0, 1)."""
+def fill_uniform(seed: np.uint64, positions: Ints, out: Floats) -> None:
+    """Fill column i of `out` with the first numbers, in [0, 1), of the stream of the sample at `positions[i]`."""
     epoch = bits(seed, 0)  # Mixed first, or seeds a multiple of the increment apart would share their streams.
     for row in range(out.shape[0]):
-        for i in range(len(places)):
-            out[row, i] = np.int64(bits(bits(epoch, places[i]), row) >> np.uint64(11)) * 2.0**-53
+        for i in range(len(positions)):
+            out[row, i] = np.int64(bits(bits(epoch, positions[i]), row) >> np.uint64(11)) * 2.0**-53

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cachecomp.kernels.cpu.blend import EXACT, blend, roughen
+from cachecomp.kernels.cpu.blend import EXACT, blend, narrow_weights
 from cachecomp.kernels.cpu.jit import helper, no_alloc_kernel, subroutine
 from cachecomp.kernels.cpu.moves import copy_rows, transpose
 from cachecomp.kernels.cpu.simd import LANES, LINE, allocate, release, signed
@@ -30,7 +30,7 @@ _STRIP = 64  # Rows that are transposed at a time.
 
 
 class Pixels(NamedTuple):
-    """Where an image lies. Its channels are planes, or else (`step` > 1) follow each other in each pixel."""
+    """An image in memory. Its channels are planes, or else (`step` > 1) follow each other in each pixel."""
 
     address: int
     channels: int
@@ -41,17 +41,18 @@ class Pixels(NamedTuple):
 
 @helper
 def _whole_lines(size: int) -> int:
+    """Round up to whole cache lines."""
     return (size + LINE - 1) & -LINE
 
 
 @subroutine
-def _scratch_layout(channels: int, step: int, rows: Axis, columns: Axis, how: Resizing) -> tuple[int, ...]:
-    """Where each part of the scratch begins, after the rows' taps, and where the last ends."""
+def _scratch_layout(channels: int, step: int, rows: Axis, columns: Axis, method: Resizing) -> tuple[int, ...]:
+    """Compute where each part of the scratch begins, after the rows' taps, and where the last ends."""
     height, width = max(rows.wanted, LANES), max(columns.wanted, LANES)
-    tall, wide = max(most_span(rows, how.filter), LANES), _whole_lines(most_span(columns, how.filter) * step)
-    between = height * wide if height_first(rows, columns, how.order) else step * tall * _whole_lines(width)
-    column_taps = _whole_lines(taps_bytes(rows, how.filter))
-    strip = column_taps + _whole_lines(taps_bytes(columns, how.filter))
+    tall, wide = max(most_span(rows, method.filter), LANES), _whole_lines(most_span(columns, method.filter) * step)
+    between = height * wide if height_first(rows, columns, method.order) else step * tall * _whole_lines(width)
+    column_taps = _whole_lines(taps_bytes(rows, method.filter))
+    strip = column_taps + _whole_lines(taps_bytes(columns, method.filter))
     halfway = strip + (wide + width) * _STRIP
     result = halfway + between
     enlarged = result + _whole_lines(channels * height * width)
@@ -59,12 +60,14 @@ def _scratch_layout(channels: int, step: int, rows: Axis, columns: Axis, how: Re
 
 
 @helper
-def scratch_bytes(channels: int, step: int, rows: Axis, columns: Axis, how: Resizing) -> int:
-    return _scratch_layout(channels, step, rows, columns, how)[5] + LINE
+def scratch_bytes(channels: int, step: int, rows: Axis, columns: Axis, method: Resizing) -> int:
+    """Compute how much scratch memory `resize` needs."""
+    return _scratch_layout(channels, step, rows, columns, method)[5] + LINE
 
 
 @subroutine
 def _resize_width(target: Pixels, source: Pixels, height: int, taps: Taps, sums: int, strip: int) -> None:
+    """Resize the width, a strip of rows at a time: transpose it, blend its rows, and transpose it back."""
     width, wide = max(taps.wanted, LANES), max(taps.span * source.step, LANES)
     blended = strip + wide * _STRIP
     for top in range(0, height, _STRIP):
@@ -78,15 +81,15 @@ def _resize_width(target: Pixels, source: Pixels, height: int, taps: Taps, sums:
 
 
 @subroutine
-def resize(source: Pixels, rows: Axis, columns: Axis, how: Resizing, scratch: int) -> Pixels:
-    """The wanted pixels, as planes in `scratch`."""
+def resize(source: Pixels, rows: Axis, columns: Axis, method: Resizing, scratch: int) -> Pixels:
+    """Compute the wanted pixels of the resized image, and return them as planes in `scratch`."""
     _, channels, _, _, step = source
     scratch = _whole_lines(scratch)
-    column_taps, strip, halfway, result, enlarged, _ = _scratch_layout(channels, step, rows, columns, how)
+    column_taps, strip, halfway, result, enlarged, _ = _scratch_layout(channels, step, rows, columns, method)
     strip, halfway, result, enlarged = scratch + strip, scratch + halfway, scratch + result, scratch + enlarged
-    down, across = make_taps(rows, how.filter, scratch), make_taps(columns, how.filter, scratch + column_taps)
-    sums_down = EXACT if how.exact else roughen(down, how.filter)
-    sums_across = EXACT if how.exact else roughen(across, how.filter)
+    down, across = make_taps(rows, method.filter, scratch), make_taps(columns, method.filter, scratch + column_taps)
+    sums_down = EXACT if method.exact else narrow_weights(down, method.filter)
+    sums_across = EXACT if method.exact else narrow_weights(across, method.filter)
     # Vectors need LANES rows and columns. What they compute beyond the real ones is never used.
     height, width = max(rows.wanted, LANES), max(columns.wanted, LANES)
     tall, wide = max(down.span, LANES), max(across.span * step, LANES)
@@ -97,7 +100,7 @@ def resize(source: Pixels, rows: Axis, columns: Axis, how: Resizing, scratch: in
             copy_rows(enlarged, wide, read, stride, down.span, across.span * step, False)
             read, stride = enlarged, wide
         target = Pixels(result + channel * height * width, step, height * width, width, 1)
-        if height_first(rows, columns, how.order):
+        if height_first(rows, columns, method.order):
             between = Pixels(halfway, step, 1, _whole_lines(wide), step)
             blend(halfway, between.stride, read, stride, wide, down, sums_down)
             _resize_width(target, between, height, across, sums_across, strip)
@@ -118,20 +121,19 @@ def _resize_window(
     width: int,
     top: int,
     left: int,
-    how: Resizing,
+    method: Resizing,
 ) -> bool:
+    """Do the work of `resize_window`. Return False if there is no memory for it."""
     channels = pixels.shape[2]
     rows, columns = Axis(pixels.shape[0], height, top, out.shape[1]), Axis(pixels.shape[1], width, left, out.shape[2])
-    scratch = allocate(scratch_bytes(channels, channels, rows, columns, how))
+    scratch = allocate(scratch_bytes(channels, channels, rows, columns, method))
     if not scratch:
         return False
     source = Pixels(signed(pixels.ctypes.data), channels, 1, columns.length * channels, channels)
-    result = resize(source, rows, columns, how, scratch)
+    result = resize(source, rows, columns, method, scratch)
     for channel in range(channels):
-        written, read = (
-            signed(out.ctypes.data) + channel * rows.wanted * columns.wanted,
-            result.address + channel * result.plane,
-        )
+        written = signed(out.ctypes.data) + channel * rows.wanted * columns.wanted
+        read = result.address + channel * result.plane
         copy_rows(written, columns.wanted, read, result.stride, rows.wanted, columns.wanted, False)
     release(scratch)
     return True

@@ -29,7 +29,7 @@ _MOST_ADVICE = 128 << 10  # Linux reads no more than the device's window for one
 
 @kernel
 def find(indices: Ints, bases: Addresses, shard_rows: int, row_size: int, out: Addresses) -> None:
-    """The address of each of some equal rows. The indices must be in range."""
+    """Compute the addresses of rows of equal size, given those of their shards. The indices must be in range."""
     rows, size = np.uint64(shard_rows), np.uint64(row_size)
     if len(bases) == 1:
         for i in range(len(indices)):
@@ -45,7 +45,10 @@ def follow(
     indices: Ints, bases: Addresses, sizes: Ints, shard_rows: int, itemsize: int, expected: Ints,
     entries: Addresses, shapes: Ints,
 ) -> int:  # fmt: skip
-    """Turn the addresses of index entries into those of their rows. Returns a row that leaves its shard, or -1."""
+    """Turn the addresses of ragged rows' index entries into those of the rows, and read their shapes.
+
+    Return the index of a row whose entry is damaged, or -1.
+    """
     for i in range(len(indices)):
         entry = numba.carray(pointer(entries[i]), 1 + len(expected), np.int64)
         shard = indices[i] // shard_rows
@@ -75,6 +78,7 @@ def _copy(source: Any, target: Any, count: int, word: Any) -> None:
 
 @kernel
 def copy_equal(addresses: Addresses, size: int, target: int) -> None:
+    """Copy rows of `size` bytes to `target`, one after another."""
     count = len(addresses)
     words = numba.carray(pointer(target), count * size // 8, np.uint64)
     if size == 8:  # Labels and pairs: a loop for each row would cost more than the row.
@@ -97,6 +101,7 @@ def copy_equal(addresses: Addresses, size: int, target: int) -> None:
 
 @kernel
 def copy_unequal(addresses: Addresses, sizes: Ints, target: int) -> None:
+    """Copy rows of different sizes to `target`, one after another."""
     for i in range(len(addresses)):
         _copy(addresses[i], target, sizes[i], np.uint8)
         target += sizes[i]
@@ -104,7 +109,7 @@ def copy_unequal(addresses: Addresses, sizes: Ints, target: int) -> None:
 
 @kernel
 def will_need(addresses: Addresses, sizes: Ints) -> None:
-    """Have the disk start on exactly these rows, all at once."""
+    """Ask the operating system to start reading exactly these rows from the disk, all at once."""
     asked = end = np.int64(0)
     for i in range(len(addresses)):
         start, stop = np.int64(addresses[i]) // _PAGE * _PAGE, np.int64(addresses[i]) + sizes[i]

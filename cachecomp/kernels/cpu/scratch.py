@@ -5,13 +5,13 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-_kept = threading.local()
+_per_thread = threading.local()
 
 
 def thread_scratch(purpose: str, size: int) -> NDArray[np.uint8]:
-    """At least `size` bytes, valid until this thread asks for the same purpose again."""
-    memory: NDArray[np.uint8] | None = getattr(_kept, purpose, None)
+    """Return at least `size` bytes, which are valid until this thread asks for the same purpose again."""
+    memory: NDArray[np.uint8] | None = getattr(_per_thread, purpose, None)
     if memory is None or len(memory) < size:
         memory = np.empty(size + size // 4, np.uint8)
-        setattr(_kept, purpose, memory)
+        setattr(_per_thread, purpose, memory)
     return memory

@@ -31,44 +31,51 @@ def instructions(generate: Callable[..., None]) -> Any:
 
 
 def vector(element: Any, lanes: int) -> Any:
+    """Return the IR type of a vector."""
     return ir.VectorType(element, lanes)
 
 
 def constant(kind: Any, value: float) -> Any:
+    """Return a constant vector that holds one value in every lane."""
     return ir.Constant(kind, [value] * kind.count)
 
 
 def offset(builder: Any, address: Any, count: Any, step: Any = 1) -> Any:
-    """address + count * step, for IR values or Python's integers."""
+    """Emit `address + count * step`, for IR values or Python's integers."""
     count, step = (I64(value) if isinstance(value, int) else value for value in (count, step))
     return builder.add(address, builder.mul(count, step))
 
 
 def load(builder: Any, address: Any, kind: Any) -> Any:
+    """Emit a load from an address of any alignment."""
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
 def store(builder: Any, address: Any, value: Any, stream: bool = False) -> None:
-    """A streamed store goes past the CPU's caches. Its address must be a multiple of LANES."""
+    """Emit a store. With `stream` it bypasses the CPU's caches, and its address must be a multiple of LANES."""
     written = builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=LANES if stream else 1)
     if stream:
         written.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 
 def shuffle(builder: Any, first: Any, second: Any, order: Sequence[int]) -> Any:
+    """Emit a vector of lanes picked from two others. The second's lanes are numbered after the first's."""
     return builder.shuffle_vector(first, second, ir.Constant(vector(I32, len(order)), list(order)))
 
 
 def join(builder: Any, first: Any, second: Any) -> Any:
+    """Emit the concatenation of two vectors."""
     return shuffle(builder, first, second, range(2 * first.type.count))
 
 
 def splat(builder: Any, value: Any, lanes: int) -> Any:
+    """Emit a vector that holds one value in every lane."""
     single = builder.insert_element(ir.Constant(vector(value.type, 1), None), value, I32(0))
     return shuffle(builder, single, single, [0] * lanes)
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call to an LLVM intrinsic or a C function."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
@@ -94,6 +101,7 @@ def finish_streaming(builder: Any) -> None:
 
 @instructions
 def release(builder: Any, address: Any) -> None:
+    """Free memory that `allocate` gave."""
     call(builder, "free", ir.VoidType(), builder.inttoptr(address, I8.as_pointer()))
 
 

@@ -1,4 +1,7 @@
-"""Which source pixels make each resized pixel along one axis, and with what weights: Pillow's, to the bit."""
+"""The taps of a resize: which source pixels make each resized pixel along one axis, and with what weights.
+
+They are Pillow's, bit for bit.
+"""
 
 import functools
 from typing import NamedTuple
@@ -21,12 +24,16 @@ CHEAPEST = 3  # Whichever is less work. Not for bicubic, which also clips betwee
 
 
 class Resizing(NamedTuple):
+    """How to resize: the filter's number, the rule for which side comes first, and whether to match Pillow exactly."""
+
     filter: int
     order: int
     exact: bool
 
 
 class Axis(NamedTuple):
+    """One side of a resize, and the part of its result that is needed."""
+
     length: int  # Of the source.
     size: int  # What that is resized to.
     first: int  # The first resized pixel that is wanted,
@@ -34,6 +41,8 @@ class Axis(NamedTuple):
 
 
 class Taps(NamedTuple):
+    """The source pixels and weights of each wanted pixel along one axis."""
+
     wanted: int
     taps: int  # Source pixels for each resized one.
     starts: int  # The address of int32[wanted]: the first tap, counted from `origin`.
@@ -44,12 +53,13 @@ class Taps(NamedTuple):
 
 @functools.cache
 def resizing(filter: Filter, exact: bool) -> Resizing:
+    """Choose how to resize with a filter."""
     in_order = filter == "bicubic" or (exact and filter == "bilinear")
     return Resizing(FILTERS[filter], _pillows_order() if in_order else CHEAPEST, exact and filter != "nearest")
 
 
 def _pillows_order() -> int:
-    """The rule of the installed Pillow, found by trying it: releases differ."""
+    """Find out by which rule the installed Pillow orders its two passes. Releases differ."""
     from PIL import Image
 
     for rule, shape in ((IF_HEIGHT_SHRINKS_MOST, (64, 8)), (IF_VERY_TALL, (1024, 8))):
@@ -62,6 +72,7 @@ def _pillows_order() -> int:
 
 @helper
 def height_first(rows: Axis, columns: Axis, order: int) -> bool:
+    """Tell whether the rule `order` resizes the height before the width."""
     shrinkage = rows.length - rows.size
     if order == IF_VERY_TALL:
         return shrinkage > 0 and rows.length > 100 * columns.length
@@ -72,21 +83,25 @@ def height_first(rows: Axis, columns: Axis, order: int) -> bool:
 
 @helper
 def most_taps(axis: Axis, filter: int) -> int:
+    """Return an upper bound on the source pixels of one resized pixel."""
     return min(axis.length, 2 * filter * max(axis.length, axis.size) // axis.size + 2)
 
 
 @helper
 def most_span(axis: Axis, filter: int) -> int:
+    """Return an upper bound on the source pixels of all the wanted pixels."""
     return min(axis.length, axis.wanted * axis.length // axis.size + 2 * most_taps(axis, filter))
 
 
 @helper
 def taps_bytes(axis: Axis, filter: int) -> int:
+    """Compute how much memory `make_taps` needs."""
     return axis.wanted * (24 + 4 * most_taps(axis, filter))
 
 
 @helper
 def _weight(filter: int, distance: float) -> float:
+    """Evaluate the bilinear or bicubic filter at a distance from its centre."""
     x = abs(distance)
     if filter == BILINEAR:
         return 1.0 - x if x < 1.0 else 0.0
@@ -96,7 +111,10 @@ def _weight(filter: int, distance: float) -> float:
 
 @subroutine
 def make_taps(axis: Axis, filter: int, memory: int) -> Taps:
-    """Fill `taps_bytes` of memory. All pixels get as many taps as the neediest, so that the loops vectorise."""
+    """Compute an axis's taps in `taps_bytes` of memory.
+
+    All pixels get as many taps as the one that needs most, so that the loops vectorise.
+    """
     length, size, first, wanted = axis
     totals = typed(memory, np.float64)
     lows, highs = typed(memory + 8 * wanted, np.int32), typed(memory + 12 * wanted, np.int32)

@@ -12,6 +12,7 @@ Bytes = NDArray[np.uint8]
 
 @helper
 def posterize(plane: Bytes, bits: int) -> None:
+    """Keep the highest `bits` of each level."""
     mask = np.uint8(0xFF00 >> bits)
     for j in range(len(plane)):
         plane[j] &= mask
@@ -19,6 +20,7 @@ def posterize(plane: Bytes, bits: int) -> None:
 
 @helper
 def solarize(plane: Bytes, lowest: int) -> None:
+    """Invert the levels from `lowest` up."""
     if lowest < 256:
         level = np.uint8(lowest)
         for j in range(len(plane)):
@@ -27,6 +29,7 @@ def solarize(plane: Bytes, lowest: int) -> None:
 
 @helper
 def autocontrast(plane: Bytes, bias: Any) -> None:
+    """Stretch the plane's levels to the whole range. `bias` is 0.5 to round, or 0 to truncate."""
     low, high = np.uint8(255), np.uint8(0)
     for j in range(len(plane)):
         low, high = min(low, plane[j]), max(high, plane[j])
@@ -39,6 +42,7 @@ def autocontrast(plane: Bytes, bias: Any) -> None:
 
 @helper
 def equalize(plane: Bytes) -> None:
+    """Flatten the plane's histogram, as Pillow does."""
     # Neighbours often share a level, and one count would have to wait for itself, so four are kept.
     counts = np.zeros(1024, np.int32)
     for j in range(len(plane)):
@@ -46,7 +50,8 @@ def equalize(plane: Bytes) -> None:
     top = 0
     for level in range(256):
         counts[level] += counts[level + 256] + counts[level + 512] + counts[level + 768]
-        top = counts[level] if counts[level] else top
+        if counts[level]:
+            top = counts[level]
     step = (len(plane) - top) // 255
     if step:
         below, share = step // 2 + 0.5, 1 / step  # The half keeps whole quotients from being rounded down.

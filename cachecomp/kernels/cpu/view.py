@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cachecomp.kernels.cpu.convert import Formula, formula
+from cachecomp.kernels.cpu.convert import Formula, formula_for
 from cachecomp.kernels.cpu.jit import gil_kernel, helper, no_alloc_kernel
 from cachecomp.kernels.cpu.pages import fault_in
 from cachecomp.kernels.cpu.resample import Pixels, resize, scratch_bytes
 from cachecomp.kernels.cpu.simd import allocate, finish_streaming, release, signed
 from cachecomp.kernels.cpu.taps import LONGEST_SIDE, Axis, Resizing, resizing
 from cachecomp.kernels.cpu.window import (
-    MIXING_BYTES,
+    INTERLEAVING_BYTES,
     PAD_MODES,
-    Cut,
     OutputPlanes,
+    WindowAxis,
     shown_range,
     window_bytes,
     write_planes,
@@ -40,50 +40,65 @@ _FAULTS = (
 
 
 def gather(
-    rows: Rows, view: CropResize | None, out: Rows, conversion: Conversion | None = None, channels_last: bool = False
+    rows: Rows,
+    crop_resize: CropResize | None,
+    out: Rows,
+    conversion: Conversion | None = None,
+    channels_last: bool = False,
 ) -> None:
-    """Write each image of `rows`, seen through `view` and converted, to its place in `out`.
+    """Write each image of `rows` to its place in `out`, cropped, resized and converted on the way.
 
     Channels are resized each on its own: a fourth is not taken for alpha.
     """
     n = len(rows.addresses)
-    sources, shapes = _plain(rows.addresses, _UINT64, (n,)), _plain(rows.shapes, _INT64, (n, 3))
-    targets, out_shapes = _plain(out.addresses, _UINT64, (n,)), _plain(out.shapes, _INT64, (n, 3))
+    sources, shapes = _c_array(rows.addresses, _UINT64, (n,)), _c_array(rows.shapes, _INT64, (n, 3))
+    targets, out_shapes = _c_array(out.addresses, _UINT64, (n,)), _c_array(out.shapes, _INT64, (n, 3))
     geometry = None
-    if view is not None:
-        box, size = _plain(view.box, _INT64, (n, 4)), _plain(view.size, _INT64, (n, 2))
-        geometry = (box, size, _plain(view.window, _INT64, (n, 4)), _plain(view.flip, _BOOL, (n, 2)))
+    if crop_resize is not None:
+        box, size = _c_array(crop_resize.box, _INT64, (n, 4)), _c_array(crop_resize.size, _INT64, (n, 2))
+        geometry = (box, size, _c_array(crop_resize.window, _INT64, (n, 4)), _c_array(crop_resize.flip, _BOOL, (n, 2)))
     channels = 0 if conversion is None else len(conversion.table)
-    fault, i, levels, resizes = _survey(shapes, out_shapes, geometry, channels)
+    fault, i, levels, resizes = _check_shapes(shapes, out_shapes, geometry, channels)
     if fault:
-        seen = " (box {}, size {}, window {})".format(*(part[i].tolist() for part in geometry)) if geometry else ""
+        seen = ""
+        if geometry:
+            seen = " (box {}, size {}, window {})".format(*(part[i].tolist() for part in geometry))
         given, wanted = shapes[i].tolist(), out_shapes[i].tolist()
         raise ValueError(f"Cannot gather sample {i}, {given}{seen}, into {wanted}: {_FAULTS[fault]}.")
-    how = formula(conversion, channels_last)
-    stream = levels * how[3].itemsize >= _STREAM_FROM
-    mixed = True if channels_last else None  # numba compiles the two apart, each only when it is needed.
-    if view is None or geometry is None:
-        done = _gather_whole(sources, shapes, targets, mixed, how, stream)
+    formula = formula_for(conversion, channels_last)
+    stream = levels * formula[3].itemsize >= _STREAM_FROM
+    # numba compiles the kernel for None apart, so each layout is compiled only when it is needed.
+    interleave = True if channels_last else None
+    if crop_resize is None or geometry is None:
+        done = _gather_whole(sources, shapes, targets, interleave, formula, stream)
     else:
-        method = resizing(view.filter, bool(view.exact)) if resizes else None
-        fill = int.from_bytes(bytes(map(int, view.fill[:4])), "little")
-        done = _gather_views(
-            sources, shapes, targets, geometry, method, PAD_MODES[view.pad_mode], fill, mixed, how, stream
-        )
+        method = resizing(crop_resize.filter, bool(crop_resize.exact)) if resizes else None
+        fill = int.from_bytes(bytes(map(int, crop_resize.fill[:4])), "little")
+        mode = PAD_MODES[crop_resize.pad_mode]
+        done = _gather_views(sources, shapes, targets, geometry, method, mode, fill, interleave, formula, stream)
     if not done:
         raise MemoryError("No memory for the scratch of a gather.")
 
 
-def _plain(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    """numba compiles anew for each dtype and layout, and for read-only arrays."""
+def _c_array(array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Check an array's shape, and make it writable, C-contiguous and of this dtype.
+
+    numba would compile the kernel anew for any other kind of array.
+    """
     if array.shape != shape:
         raise ValueError(f"Expected an array of the shape {shape} for {shape[0]} images, not {array.shape}.")
     return array if array.dtype is dtype and array.flags.carray else np.array(array, dtype, order="C")
 
 
 @gil_kernel
-def _survey(shapes: Ints, out_shapes: Ints, geometry: Geometry | None, channels: int) -> tuple[int, int, int, bool]:
-    """The first fault and its sample; else the number of levels to write, and whether anything is resized."""
+def _check_shapes(
+    shapes: Ints, out_shapes: Ints, geometry: Geometry | None, channels: int
+) -> tuple[int, int, int, bool]:
+    """Check that no sample would be read or written out of bounds.
+
+    Return the first fault (an index into _FAULTS, or 0) and its sample, then the number of levels to write, and whether
+    anything is resized.
+    """
     levels, resizes = 0, False
     for i in range(len(shapes)):
         if not 1 <= shapes[i, 0] <= 4 or (channels and channels != shapes[i, 0]):
@@ -110,7 +125,7 @@ def _survey(shapes: Ints, out_shapes: Ints, geometry: Geometry | None, channels:
 
 @helper
 def _fault_in_rows(sources: Addresses, shapes: Ints, i: int, top: int, rows: int) -> None:
-    """Map some rows of sample `i`, so that they can be prefetched."""
+    """Map the pages of some rows of sample `i`, so that they can be prefetched."""
     width, plane = shapes[i, 2], shapes[i, 1] * shapes[i, 2]
     if plane > _SMALL_PLANE:
         for channel in range(shapes[i, 0]):
@@ -121,7 +136,7 @@ def _fault_in_rows(sources: Addresses, shapes: Ints, i: int, top: int, rows: int
 def _output(
     target: int, pixels: int, stream: bool, sources: Addresses, shapes: Ints, i: int, top: int, rows: int
 ) -> OutputPlanes:
-    """An output that prefetches some rows of sample `i`."""
+    """Describe an output, during whose writing some rows of sample `i` are prefetched."""
     width = shapes[i, 2]
     ahead = rows * width if rows * width <= _LARGEST_AHEAD else 0
     return OutputPlanes(signed(target), pixels, stream, signed(sources[i]) + top * width, shapes[i, 1] * width, ahead)
@@ -129,9 +144,10 @@ def _output(
 
 @no_alloc_kernel
 def _gather_whole(
-    sources: Addresses, shapes: Ints, targets: Addresses, mixed: bool | None, how: Formula, stream: bool
+    sources: Addresses, shapes: Ints, targets: Addresses, channels_last: bool | None, formula: Formula, stream: bool
 ) -> bool:
-    scratch = allocate(MIXING_BYTES)
+    """Convert whole images. Return False if there is no memory for the scratch."""
+    scratch = allocate(INTERLEAVING_BYTES)
     if not scratch:
         return False
     for i in range(len(sources)):
@@ -140,18 +156,19 @@ def _gather_whole(
             _fault_in_rows(sources, shapes, following, 0, shapes[following, 1])
             out = _output(targets[i], total, stream, sources, shapes, following, 0, shapes[following, 1])
             source = Pixels(signed(sources[i]), shapes[i, 0], total, shapes[i, 2], 1)
-            write_planes(out, source, 0, total, mixed, how, scratch)
+            write_planes(out, source, 0, total, channels_last, formula, scratch)
     finish_streaming()
     release(scratch)
     return True
 
 
 @helper
-def _cut(geometry: Geometry, i: int, axis: int, mode: int) -> tuple[Cut, Axis]:
+def _window_axis(geometry: Geometry, i: int, axis: int, mode: int) -> tuple[WindowAxis, Axis]:
+    """Return sample `i`'s window along one axis, and the part of the resize that it shows."""
     box, size, window, flip = geometry
-    cut = Cut(size[i, axis], window[i, axis], window[i, 2 + axis], flip[i, axis])
-    first, wanted = shown_range(cut, mode)
-    return cut, Axis(box[i, 2 + axis], cut.size, first, wanted)
+    shown = WindowAxis(size[i, axis], window[i, axis], window[i, 2 + axis], flip[i, axis])
+    first, wanted = shown_range(shown, mode)
+    return shown, Axis(box[i, 2 + axis], shown.size, first, wanted)
 
 
 @no_alloc_kernel
@@ -163,16 +180,17 @@ def _gather_views(
     method: Resizing | None,
     mode: int,
     fill: int,
-    mixed: bool | None,
-    how: Formula,
+    channels_last: bool | None,
+    formula: Formula,
     stream: bool,
 ) -> bool:
+    """Crop, resize, pad, flip and convert images. Return False if there is no memory for the scratch."""
     box, scratch, room = geometry[0], 0, 0
     for i in range(len(sources)):
         channels, height, width = shapes[i, 0], shapes[i, 1], shapes[i, 2]
         source = Pixels(signed(sources[i]) + box[i, 0] * width + box[i, 1], channels, height * width, width, 1)
-        rows, down = _cut(geometry, i, 0, mode)
-        columns, across = _cut(geometry, i, 1, mode)
+        rows, down = _window_axis(geometry, i, 0, mode)
+        columns, across = _window_axis(geometry, i, 1, mode)
         if rows.wanted == 0 or columns.wanted == 0:
             continue
         following, pixels = min(i + 1, len(sources) - 1), rows.wanted * columns.wanted
@@ -194,7 +212,7 @@ def _gather_views(
                 corner = part.address - down.first * part.stride - across.first
                 source = Pixels(corner, channels, part.plane, part.stride, 1)
         out = _output(targets[i], pixels, stream, sources, shapes, following, box[following, 0], box[following, 2])
-        write_window(out, source, rows, columns, mode, fill, mixed, how, scratch)
+        write_window(out, source, rows, columns, mode, fill, channels_last, formula, scratch)
     finish_streaming()
     release(scratch)
     return True

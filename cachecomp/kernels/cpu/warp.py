@@ -24,7 +24,7 @@ _BAND = 512  # Pixels of the result that are worked on at a time, at least.
 
 
 def warp(images: Rows, stage: Warp) -> None:
-    """Each image must have room for its result."""
+    """Warp each chosen image in place. It must have room for its result."""
     _, height, width = images.shapes.max(axis=0).tolist()
     packed = thread_scratch("stage", 4 * (height + 2 * _BORDER) * (width + 2 * _BORDER))
     length = _BAND + int(stage.size[:, 1].max())
@@ -39,6 +39,7 @@ def warp(images: Rows, stage: Warp) -> None:
 
 @helper
 def _pack(address: Any, shape: Ints, memory: int, border: int, repeat_edge: bool) -> Words:
+    """Copy an image to `memory` as one uint32 a pixel, inside a border of the value `border` or of its own edge."""
     channels, height, width = shape[0], shape[1], shape[2]
     stride, pixels = width + 2 * _BORDER, height * width
     image = numba.carray(pointer(address), channels * pixels, np.uint8)
@@ -63,17 +64,19 @@ def _pack(address: Any, shape: Ints, memory: int, border: int, repeat_edge: bool
 
 @helper
 def _byte(word: Any, channel: int) -> Any:
+    """Take one channel from a packed pixel."""
     return np.uint8(u32(word) >> u32(8 * channel & 31))
 
 
 @helper
 def _level(word: Any, channel: int) -> Any:
+    """Take one channel from a packed pixel, as a float."""
     return f32(i32(i32(u32(word) >> u32(8 * channel & 31)) & i32(255)))
 
 
 @helper
 def _fixed(row: Floats, bits: int) -> tuple[int, int, int]:
-    """One coordinate in fixed point: its steps across and down, and its value at the first pixel."""
+    """Express one coordinate in fixed point: its steps across and down, and its value at the first pixel."""
     one, first = float(1 << bits), row[2] + row[0] * 0.5 + row[1] * 0.5
     return int(np.floor(row[0] * one + 0.5)), int(np.floor(row[1] * one + 0.5)), int(np.floor(first * one + 0.5))
 
@@ -90,6 +93,7 @@ def _nearest(
     pillow: bool,
     taps: Words,
 ) -> None:
+    """Warp with the nearest pixel."""
     for i in range(len(addresses)):
         if not chosen[i]:
             continue
@@ -131,6 +135,7 @@ def _smooth(
     taps: Words,
     shares: Singles,
 ) -> None:
+    """Warp with a bilinear or bicubic filter. `sharp` and `mask` are the kinds of edge that `Warp` describes."""
     bias = f32(1e-3 if sharp else 0.5)  # With none, rounding errors would truncate flat areas to the level below.
     places, right, lower, kept, sums = taps[4], shares[0], shares[1], shares[2], shares[3:]
     for i in range(len(addresses)):
@@ -167,6 +172,7 @@ def _smooth(
 
 @helper
 def _fetch(packed: Words, places: Words, offsets: tuple[int, int, int, int], taps: Words) -> None:
+    """Load four packed pixels for each place, at the given offsets from it."""
     for k in range(len(places)):
         at = np.int64(places[k])
         taps[0, k], taps[1, k] = packed[u64(at + offsets[0])], packed[u64(at + offsets[1])]
@@ -177,6 +183,7 @@ def _fetch(packed: Words, places: Words, offsets: tuple[int, int, int, int], tap
 def _bilinear(
     packed: Words, stride: int, places: Words, right: Singles, lower: Singles, taps: Words, sums: Singles
 ) -> None:
+    """Interpolate each place from 2x2 pixels. `right` and `lower` are its fractional coordinates."""
     _fetch(packed, places, (0, 1, stride, stride + 1), taps)
     for c in range(len(sums)):
         for k in range(len(places)):
@@ -189,6 +196,7 @@ def _bilinear(
 def _bicubic(
     packed: Words, stride: int, places: Words, right: Singles, lower: Singles, taps: Words, sums: Singles
 ) -> None:
+    """Interpolate each place from 4x4 pixels."""
     for row in range(4):
         start = (row - 1) * stride
         _fetch(packed, places, (start - 1, start, start + 1, start + 2), taps)
@@ -204,7 +212,7 @@ def _bicubic(
 
 @helper
 def _locate(at: float, side: int, sharp: bool) -> tuple[Any, Any, Any]:
-    """The first tap's index in the packed image, the second tap's share, and how much of the sample lies inside."""
+    """Return the first tap's index in the packed image, the second tap's share, and how much lies inside the image."""
     near = min(max(f32(_BORDER - 1), f32(at + (_BORDER - 0.5))), f32(side + _BORDER))
     overlap = min(near - f32(_BORDER - 1), f32(side + _BORDER) - near)
     inside = f32(1) if (at >= 0) & (at < side) else f32(0)
@@ -218,6 +226,6 @@ def _between(first: Any, second: Any, share: Any) -> Any:
 
 @helper
 def _cubic(t: Any) -> tuple[Any, Any, Any, Any]:
-    """The weights of four taps, by the cubic convolution kernel with a = -1."""
+    """Return the weights of four taps, by the cubic convolution kernel with a = -1."""
     s = f32(1) - t
     return -t * s * s, s + s * t * s, t + t * s * t, -s * t * t

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cachecomp.kernels.cpu.convert import BEAT, Formula, write_run
+from cachecomp.kernels.cpu.convert import LEVELS_PER_PREFETCH, Formula, write_run
 from cachecomp.kernels.cpu.jit import helper, subroutine
 from cachecomp.kernels.cpu.moves import copy_rows, fill_bytes, interleave
 from cachecomp.kernels.cpu.resample import Pixels
@@ -13,7 +13,7 @@ from cachecomp.kernels.cpu.simd import LINE, typed
 PAD_MODES = {"constant": 0, "edge": 1, "reflect": 2, "symmetric": 3}
 _CONSTANT, _EDGE, _REFLECT = PAD_MODES["constant"], PAD_MODES["edge"], PAD_MODES["reflect"]
 _BAND = 4096  # Pixels that are arranged at a time: with all channels, they stay in the nearest cache.
-MIXING_BYTES = 4 * _BAND
+INTERLEAVING_BYTES = 4 * _BAND
 
 
 class OutputPlanes(NamedTuple):
@@ -27,7 +27,7 @@ class OutputPlanes(NamedTuple):
     ahead_bytes: int  # and how many it needs of each.
 
 
-class Cut(NamedTuple):
+class WindowAxis(NamedTuple):
     """A window along one axis."""
 
     size: int  # Of the image.
@@ -38,7 +38,7 @@ class Cut(NamedTuple):
 
 @helper
 def _shown(position: int, size: int, mode: int) -> int:
-    """The pixel that appears at a position, or -1 for the fill."""
+    """Return the pixel that appears at a position which may lie in the padding, or -1 for the fill."""
     if 0 <= position < size:
         return position
     if mode == _CONSTANT:
@@ -51,19 +51,19 @@ def _shown(position: int, size: int, mode: int) -> int:
 
 
 @subroutine
-def shown_range(cut: Cut, mode: int) -> tuple[int, int]:
-    """The first pixel that the window shows and the number from there to the last; at least one."""
-    low, high = min(max(cut.first, 0), cut.size - 1), min(max(cut.first + cut.wanted - 1, 0), cut.size - 1)
-    if mode >= _REFLECT and (cut.first < 0 or cut.first + cut.wanted > cut.size):
-        for position in range(cut.first, cut.first + cut.wanted):
-            pixel = _shown(position, cut.size, mode)
+def shown_range(axis: WindowAxis, mode: int) -> tuple[int, int]:
+    """Return the first pixel that the window shows, and the number from there to the last: at least one."""
+    low, high = min(max(axis.first, 0), axis.size - 1), min(max(axis.first + axis.wanted - 1, 0), axis.size - 1)
+    if mode >= _REFLECT and (axis.first < 0 or axis.first + axis.wanted > axis.size):
+        for position in range(axis.first, axis.first + axis.wanted):
+            pixel = _shown(position, axis.size, mode)
             low, high = min(low, pixel), max(high, pixel)
     return low, high - low + 1
 
 
 @helper
 def _band_rows(width: int) -> int:
-    """Bands that are whole cache lines need no slow ends."""
+    """Choose how many rows a band has. Whole cache lines are preferred, since partial ones are written slowly."""
     whole = LINE // min(width & -width, LINE)
     rows = max(1, _BAND // width)
     return rows - rows % whole if rows >= whole else rows
@@ -71,45 +71,54 @@ def _band_rows(width: int) -> int:
 
 @helper
 def window_bytes(width: int) -> int:
-    return MIXING_BYTES + 4 * max(_BAND, width)
+    """Compute how much scratch memory `write_window` needs."""
+    return INTERLEAVING_BYTES + 4 * max(_BAND, width)
 
 
 @subroutine
 def write_planes(
-    out: OutputPlanes, source: Pixels, done: int, count: int, mixed: bool | None, how: Formula, scratch: int
+    out: OutputPlanes, source: Pixels, done: int, count: int, channels_last: bool | None, formula: Formula, scratch: int
 ) -> None:
     """Convert `count` pixels that follow each other in each plane, to follow the `done` that are written."""
-    size, channels = how[3].itemsize, source.channels
-    pace = min(-(-out.ahead_bytes * BEAT // out.pixels), LINE)
-    if mixed is None:
+    size, channels = formula[3].itemsize, source.channels
+    pace = min(-(-out.ahead_bytes * LEVELS_PER_PREFETCH // out.pixels), LINE)
+    if channels_last is None:
         for channel in range(channels):
             written, read = out.address + (channel * out.pixels + done) * size, source.address + channel * source.plane
-            ahead = out.ahead + channel * out.ahead_plane + done * pace // BEAT
-            write_run(written, read, count, channel, mixed, how, out.stream, ahead, pace)
+            ahead = out.ahead + channel * out.ahead_plane + done * pace // LEVELS_PER_PREFETCH
+            write_run(written, read, count, channel, channels_last, formula, out.stream, ahead, pace)
     else:
         for first in range(0, count, _BAND):
             pixels, level = min(_BAND, count - first), (done + first) * channels
             interleave(scratch, source.address + first, source.plane, channels, pixels)
-            ahead = out.ahead + level // out.pixels * out.ahead_plane + level % out.pixels * pace // BEAT
-            write_run(out.address + level * size, scratch, pixels * channels, 0, channels, how, out.stream, ahead, pace)
+            ahead = out.ahead + level // out.pixels * out.ahead_plane + level % out.pixels * pace // LEVELS_PER_PREFETCH
+            write_run(
+                out.address + level * size, scratch, pixels * channels, 0, channels, formula, out.stream, ahead, pace
+            )
 
 
 @helper
-def _inside(cut: Cut, start: int, count: int) -> tuple[int, int, int]:
-    """Of `count` window pixels from `start` on: how many are padding before, how many not, and the least of those."""
-    first = cut.first + (cut.wanted - start - count if cut.flip else start)
+def _inside(axis: WindowAxis, start: int, count: int) -> tuple[int, int, int]:
+    """Split `count` window pixels from `start` on into padding and image.
+
+    Return how many are padding before the image, how many are the image's, and the lowest of those.
+    """
+    first = axis.first + (axis.wanted - start - count if axis.flip else start)
     least = max(first, 0)
-    inside, before = max(min(first + count, cut.size) - least, 0), min(least - first, count)
-    return count - inside - before if cut.flip else before, inside, least
+    inside, before = max(min(first + count, axis.size) - least, 0), min(least - first, count)
+    return count - inside - before if axis.flip else before, inside, least
 
 
 @helper
-def _shown_at(cut: Cut, place: int, mode: int) -> int:
-    return _shown(cut.first + (cut.wanted - 1 - place if cut.flip else place), cut.size, mode)
+def _shown_at(axis: WindowAxis, place: int, mode: int) -> int:
+    """Return the pixel that appears at a place in the window, flip included."""
+    return _shown(axis.first + (axis.wanted - 1 - place if axis.flip else place), axis.size, mode)
 
 
 @subroutine
-def _arrange(band: Pixels, source: Pixels, top: int, count: int, rows: Cut, columns: Cut, mode: int, fill: int) -> None:
+def _arrange(
+    band: Pixels, source: Pixels, top: int, count: int, rows: WindowAxis, columns: WindowAxis, mode: int, fill: int
+) -> None:
     """Write `count` rows of the window, from row `top` on, to `band`."""
     width = columns.wanted
     above, tall, y = _inside(rows, top, count)
@@ -142,23 +151,23 @@ def _arrange(band: Pixels, source: Pixels, top: int, count: int, rows: Cut, colu
 def write_window(
     out: OutputPlanes,
     source: Pixels,
-    rows: Cut,
-    columns: Cut,
+    rows: WindowAxis,
+    columns: WindowAxis,
     mode: int,
     fill: int,
-    mixed: bool | None,
-    how: Formula,
+    channels_last: bool | None,
+    formula: Formula,
     scratch: int,
 ) -> None:
-    """`fill` has a byte for each channel; `scratch` has `window_bytes`."""
+    """Write a window of an image to the output. `fill` has a byte for each channel."""
     width = columns.wanted
     unpadded = 0 <= rows.first <= rows.size - rows.wanted and 0 <= columns.first <= columns.size - width
     if unpadded and width == source.stride and not (rows.flip or columns.flip):
         whole = Pixels(source.address + rows.first * width + columns.first, source.channels, source.plane, width, 1)
-        write_planes(out, whole, 0, out.pixels, mixed, how, scratch)
+        write_planes(out, whole, 0, out.pixels, channels_last, formula, scratch)
         return
-    band, step = Pixels(scratch + MIXING_BYTES, source.channels, max(_BAND, width), width, 1), _band_rows(width)
+    band, step = Pixels(scratch + INTERLEAVING_BYTES, source.channels, max(_BAND, width), width, 1), _band_rows(width)
     for top in range(0, rows.wanted, step):
         count = min(step, rows.wanted - top)
         _arrange(band, source, top, count, rows, columns, mode, fill)
-        write_planes(out, band, top * width, count * width, mixed, how, scratch)
+        write_planes(out, band, top * width, count * width, channels_last, formula, scratch)

@@ -15,7 +15,7 @@ _MAPPED, _READ_ONLY = 2, 8
 
 
 class DriverError(Exception):
-    """A placement cannot be had. The message says why."""
+    """The cache cannot be pinned or placed on the GPU. The message says why."""
 
 
 def register(device: int, address: int, size: int) -> int:
@@ -32,13 +32,14 @@ def register(device: int, address: int, size: int) -> int:
 
 
 def unregister(device: int, address: int) -> None:
+    """Unpin the pages that `register` pinned at this address."""
     with _context(device):
         _call("cuMemHostUnregister", c_void_p(address))
 
 
 @contextlib.contextmanager
 def _context(device: int) -> Iterator[None]:
-    """The context that torch uses, on any thread."""
+    """Make the CUDA context that torch uses the current one, on any thread."""
     handle, context = c_int(), c_void_p()
     _call("cuDeviceGet", byref(handle), device)
     _call("cuDevicePrimaryCtxRetain", byref(context), handle)
@@ -53,12 +54,12 @@ def _context(device: int) -> Iterator[None]:
 
 
 def _call(name: str, *arguments: Any) -> None:
+    """Call a function of the driver, and raise if it fails."""
     if code := getattr(_library(), name)(*arguments):
         text = c_char_p()
         _library().cuGetErrorName(code, byref(text))
-        raise DriverError(
-            f"the driver refused to pin the cache ({name}: {text.value.decode() if text.value else code})"
-        )
+        reason = text.value.decode() if text.value else code
+        raise DriverError(f"the driver refused to pin the cache ({name}: {reason})")
 
 
 @functools.cache

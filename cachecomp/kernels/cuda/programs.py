@@ -22,7 +22,7 @@ _WARP_AXIS = tl.constexpr(0 if triton.__version__.startswith("3.6.") else 1)
 
 @triton.jit(do_not_specialize=["first", "count"])
 def fetch(out, jobs, first, count, CHANNELS: tl.constexpr, PLANES: tl.constexpr, WORDS: tl.constexpr):
-    """Pull a span of each channel over the bus, in aligned 16-byte loads. A few blocks take turns at the samples."""
+    """Copy a span of each channel over PCIe, in aligned 16-byte loads. A few blocks take turns at the samples."""
     channel = tl.arange(0, PLANES)
     sample = tl.program_id(0)
     while sample < count:
@@ -61,7 +61,7 @@ def _number(job):
 
 @triton.jit
 def _shown(axis, place, WANTED: tl.constexpr, PAD: tl.constexpr):
-    """The pixel of the resized box that appears at each place of the window, and whether that is no padding."""
+    """Find the pixel of the resized box that appears at each place of the window, and whether that is no padding."""
     size = _number(axis)
     at = _number(axis + 1) + tl.where(_number(axis + 2) != 0, WANTED - 1 - place, place)
     inside = (at >= 0) & (at < size)
@@ -77,12 +77,13 @@ def _shown(axis, place, WANTED: tl.constexpr, PAD: tl.constexpr):
 
 @triton.jit
 def _level(total):
+    """Turn a fixed-point sum into a level."""
     return tl.minimum(tl.maximum(total >> _PRECISION, 0), 255)
 
 
 @triton.jit
 def _blend(corner, inner, inner_size, inner_taps, inner_step, outer, outer_size, outer_taps, outer_step):
-    """Pillow's two passes for each pixel: along the inner axis, rounded to a level, and then along the outer."""
+    """Run Pillow's two passes for each pixel: along the inner axis, rounded to a level, and then along the outer."""
     total = tl.full(corner.shape, _HALF, tl.int32)
     i = outer_taps * 0
     while i < outer_taps:
@@ -99,7 +100,7 @@ def _blend(corner, inner, inner_size, inner_taps, inner_step, outer, outer_size,
 
 @triton.jit
 def _noise(key, number):
-    """16 bits of the stream that `cpu.random.bits` gives."""
+    """Return 16 bits of the stream that `cpu.random.bits` gives."""
     z = key.to(tl.uint64) + ((number >> 2) + 1).to(tl.uint64) * tl.full((1, 1), 0x9E3779B97F4A7C15, tl.uint64)
     z = (z ^ (z >> 30)) * tl.full((1, 1), 0xBF58476D1CE4E5B9, tl.uint64)
     z = (z ^ (z >> 27)) * tl.full((1, 1), 0x94D049BB133111EB, tl.uint64)
@@ -108,6 +109,7 @@ def _noise(key, number):
 
 @triton.jit
 def _erased(entry, erase, channel, y, x, NOISY: tl.constexpr):
+    """Replace the table entries of the pixels that lie in an erased box."""
     y, x, tall, wide = y - _number(erase), x - _number(erase + 1), _number(erase + 2), _number(erase + 3)
     value = _number(erase + 5)
     if NOISY:
@@ -124,7 +126,7 @@ def view(
     PAD: tl.constexpr, ERASES: tl.constexpr, NOISY: tl.constexpr, ENTRIES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Crop, resize, pad, flip, convert and erase a tile of ROWS by COLUMNS pixels. CHANNELS_LAST means channels last.
+    """Crop, resize, pad, flip, convert and erase a tile of ROWS by COLUMNS pixels.
 
     Each value is one of its channel's ENTRIES in `table`: that of a level, of the fill, or of an erased pixel.
     """

@@ -1,4 +1,4 @@
-"""Pillow's weights for the `view` kernel. They depend on two lengths alone, and samples share few pairs of those."""
+"""Pillow's resizing weights, for the GPU. They depend on two lengths alone, and a batch has few pairs of those."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from cachecomp.kernels.ops import Ints
 
 @helper
 def _distinct(box: Ints, size: Ints) -> tuple[list[Axis], Ints]:
-    """The different axes, and which of them each sample has. A hash table, since sorting would cost far more."""
+    """List the different axes, and which of them each sample has. It hashes, since sorting would cost far more."""
     axes, which = [Axis(0, 0, 0, 0)][:0], np.empty_like(size)
     slots = np.full(4 * len(size), -1, np.int32)
     for i in range(len(size)):
@@ -29,7 +29,7 @@ def _distinct(box: Ints, size: Ints) -> tuple[list[Axis], Ints]:
 
 @kernel
 def tabulate(box: Ints, size: Ints, filter: int, order: int, found: Ints) -> NDArray[np.int32]:
-    """An entry for each pair of lengths: every resized pixel's first tap, then its weights, tap by tap.
+    """Make a table with an entry for each pair of lengths: every resized pixel's first tap, then the weights.
 
     A row of `found` becomes: for each axis, its entry and how many taps; then whether the height is resized first.
     """

@@ -175,7 +175,7 @@ def test_a_table_that_no_formula_gives_is_looked_up():
 @pytest.mark.skipif(not convert._has_half_floats(), reason="needs a CPU with half floats and fused multiply-add")
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_imagenets_normalisation_is_computed(dtype):
-    assert convert.formula(conversion_of(dtype), True)[0] != convert._LOOK_UP
+    assert convert.formula_for(conversion_of(dtype), True)[0] != convert._LOOK_UP
 
 
 @pytest.mark.parametrize(
