@@ -1,4 +1,7 @@
-"""Examples of each mirrored operation: a step with a fixed outcome, and the call to torchvision that must match it."""
+"""The cases on which a kernel is compared with its library before it is used.
+
+Each is a step with a fixed outcome, and the call to torchvision that must give the same image.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -19,6 +22,7 @@ class Tolerance(NamedTuple):
     outliers: float = 0.0  # The share of values that may be further off than `most`.
 
     def allows(self, errors: Floats) -> bool:
+        """Tell whether these differences from the library's result are acceptable."""
         near = np.abs(errors) <= self.most
         return bool(near.mean() >= 1 - self.outliers and abs(errors[near].mean()) <= self.bias)
 
@@ -30,7 +34,9 @@ _ANY_VALUES = Tolerance(math.inf, math.inf)
 
 
 class Example(NamedTuple):
-    step: str  # The name of a form, whose random numbers will all be 0,
+    """A step, and the call to torchvision's functional interface that its result is compared with."""
+
+    step: str  # The name of a torchvision step, whose random numbers will all be 0,
     args: dict[str, Any]  # and its arguments.
     function: str  # Of torchvision's functional interface,
     arguments: tuple[Any, ...]  # and what it takes after the image.
@@ -39,6 +45,7 @@ class Example(NamedTuple):
 
 
 def examples_of(operation: Operation) -> list[Example]:
+    """Return the cases that check an operation."""
     match operation.name:
         case "flip":
             return [
@@ -88,9 +95,11 @@ def _resize(
 
 def _warps(operation: Operation) -> list[Example]:
     tolerance = _NEAREST_PIXEL if operation.mode == "nearest" else _CLOSE
-    filter, examples = _PILLOW_FILTERS[operation.mode], []
+    filter = _PILLOW_FILTERS[operation.mode]
+    examples = []
     # Tensors meet the edge in another way when there is no fill. PIL images alone may expand.
-    for fill, expand in ((1, False), (0, True) if operation.backend == "pil" else (None, False)):
+    other_edge = (0, True) if operation.backend == "pil" else (None, False)
+    for fill, expand in ((1, False), other_edge):
         args = {"degrees": [17, 17], "interpolation": operation.mode, "expand": expand, "center": None, "fill": fill}
         if expand:
             args["degrees"] = [17, 18]

@@ -1,4 +1,7 @@
-"""The functions that the batched forms mirror: torchvision's own, or the calls to Pillow and torch under them."""
+"""The reference functions that kernels are compared with: torchvision's, or the calls to Pillow and torch under them.
+
+The latter serve where torchvision has not been imported.
+"""
 
 import importlib
 from typing import Any
@@ -9,6 +12,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 
 def torchvision_functions(v1: bool) -> Any:
+    """Import torchvision's functional interface."""
     return importlib.import_module(
         "torchvision.transforms.functional" if v1 else "torchvision.transforms.v2.functional"
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def resized(size: tuple[Any, Any], shortest: int | None, longest: int | None) -> tuple[Any, Any]:
-    """The height and width after `Resize(shortest, max_size=longest)`."""
+    """Return the height and width after `Resize(shortest, max_size=longest)`."""
     height, width = size
     short, long = np.minimum(height, width), np.maximum(height, width)
     if shortest:
@@ -19,5 +19,5 @@ def resized(size: tuple[Any, Any], shortest: int | None, longest: int | None) ->
 
 
 def centred(slack: Any) -> Any:
-    """Where a centre crop starts: half the slack, rounded to even as Python rounds."""
+    """Return where a centre crop starts: half the slack, rounded to even as Python rounds."""
     return (slack + (slack // 2) % 2) // 2

@@ -17,13 +17,17 @@ _MODULE_BOOKKEEPING = vars(torch.nn.Module()).keys() - _MODULE_PARTS
 
 
 class AttributeSnapshot:
-    """Holds the attribute dicts and containers under some objects, beside shallow copies of them.
+    """Remembers the attributes under some objects, so that `differs` can tell whether any was edited.
 
-    One `==` then compares them all in C, mostly by identity, which is quick enough to do for each sample.
+    It holds their attribute dicts and containers beside shallow copies of them. One `==` then compares them all in C,
+    mostly by identity, which is quick enough to do for each sample.
     """
 
     def __init__(self, roots: Iterable[Any], enters: Callable[[Any], bool], quick_containers: int) -> None:
-        """Objects are looked into where `enters` says so. Containers past the given number count as large."""
+        """Copy what is under `roots`, looking into the objects for which `enters` is true.
+
+        Containers after the first `quick_containers` count as large.
+        """
         self._small: list[Any] = []
         self._large: list[Any] = []
         self._small_arrays: list[Any] = []
@@ -35,18 +39,19 @@ class AttributeSnapshot:
             if id(value) not in seen:
                 seen[id(value)] = value
                 queue.extend(self._visit(value, enters, quick=len(self._small) < quick_containers))
-        self._small_copies = [each.copy() for each in self._small]
-        self._large_copies = [each.copy() for each in self._large]
-        self._numbers = [each.tolist() for each in self._small_arrays]
+        self._small_copies = [container.copy() for container in self._small]
+        self._large_copies = [container.copy() for container in self._large]
+        self._numbers = [array.tolist() for array in self._small_arrays]
         self._digests = list(map(fingerprint, self._large_arrays))
 
     def _visit(self, value: Any, enters: Callable[[Any], bool], quick: bool) -> Iterable[Any]:
-        """Notes one value, and returns those that it holds."""
+        """Note one value, and return those that it holds."""
         if isinstance(value, torch.Tensor | np.ndarray):
-            is_small = quick and _is_small(value)
-            (self._small_arrays if is_small else self._large_arrays).append(value)
+            arrays = self._small_arrays if quick and _is_small(value) else self._large_arrays
+            arrays.append(value)
         elif isinstance(value, list | dict | set):
-            (self._small if quick and len(value) <= _SMALL else self._large).append(value)
+            containers = self._small if quick and len(value) <= _SMALL else self._large
+            containers.append(value)
             if len(value) <= _SMALL:
                 return value.values() if isinstance(value, dict) else value
         elif isinstance(value, tuple) and len(value) <= _SMALL:
@@ -58,16 +63,17 @@ class AttributeSnapshot:
         elif isinstance(value, types.MethodType):
             return [value.__self__]
         elif isinstance(attributes := getattr(value, "__dict__", None), dict):
-            (self._small if quick else self._large).append(attributes)
-            return [each for name, each in attributes.items() if name not in _MODULE_BOOKKEEPING]
+            containers = self._small if quick else self._large
+            containers.append(attributes)
+            return [held for name, held in attributes.items() if name not in _MODULE_BOOKKEEPING]
         return ()
 
     def differs(self, thorough: bool = False) -> bool:
-        """Whether anything has changed. Large containers and arrays are compared only if `thorough`."""
+        """Tell whether anything has changed. Large containers and arrays are compared only if `thorough`."""
         try:
             if self._small != self._small_copies:
                 return True
-            if self._numbers and self._numbers != [each.tolist() for each in self._small_arrays]:
+            if self._numbers and self._numbers != [array.tolist() for array in self._small_arrays]:
                 return True
             if not thorough:
                 return False
@@ -77,7 +83,7 @@ class AttributeSnapshot:
 
 
 def _is_small(array: Any) -> bool:
-    """Whether its `tolist()` is cheap, and equal each time: NaN is not."""
+    """Tell whether an array's `tolist()` is cheap, and equal each time: NaN is not."""
     if isinstance(array, torch.Tensor) and not (array.is_cpu and array.layout == torch.strided):
         return False
     return bool(np.prod(array.shape) <= _SMALL and array.tolist() == array.tolist())

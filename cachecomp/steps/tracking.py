@@ -1,4 +1,4 @@
-"""Keeping a cache's pipelines in step with the transform objects that the user can edit."""
+"""Keeps a cache's pipelines up to date with the transform objects, which the user can edit after the build."""
 
 import dataclasses
 import functools
@@ -28,8 +28,12 @@ class TrackedPipeline:
     _stored: list[tuple[Any, AttributeSnapshot]]
 
     def __init__(self, pipeline: Pipeline, on_pil: bool, previous: "TrackedPipeline | None" = None) -> None:
-        """`on_pil`: the stored values are PIL images. What `previous` saw of the stored steps still counts."""
-        self.origin, self._on_pil = pipeline.origin, on_pil
+        """Start tracking. `on_pil` says that the stored values are PIL images.
+
+        What `previous` remembers of the cached steps still counts, so an edit cannot hide behind an assignment.
+        """
+        self.origin = pipeline.origin
+        self._on_pil = on_pil
         self.pipeline = dataclasses.replace(pipeline, origin=Origin())
         self._snapshot = self._take_snapshot()
         known = {id(step): snapshot for step, snapshot in previous._stored} if previous else {}
@@ -38,13 +42,14 @@ class TrackedPipeline:
 
     @property
     def can_change(self) -> bool:
+        """Whether there is any object that the user could edit."""
         return bool(self.origin.transforms or self._stored)
 
     def _take_snapshot(self) -> AttributeSnapshot:
         return AttributeSnapshot([*self.origin.transforms, *self.origin.copies], _is_described, sys.maxsize)
 
     def update(self, thorough: bool = False) -> bool:
-        """Takes over any edits, and tells whether there were some."""
+        """Take over any edits, and tell whether there were some. `thorough` also compares large attributes."""
         for step, snapshot in self._stored:
             if snapshot.differs(thorough):
                 raise CacheError(f"The cached step {type(step).__name__} was edited after the build. {_BUILD_AGAIN}")
@@ -64,12 +69,12 @@ class TrackedPipeline:
         return True
 
     def replaced(self, transform: Any) -> "TrackedPipeline":
-        """The same cached steps under another whole pipeline."""
+        """Return a copy whose live steps are those of `transform`, which must begin with the cached steps."""
         pipeline = self.pipeline.continued(flatten(transform), self._on_pil)
         return self._with(pipeline, Origin.of(transform))
 
     def through(self, transform: Any) -> "TrackedPipeline":
-        """The same steps, to be edited through `transform` from now on."""
+        """Return a copy with the same steps, which follows edits to `transform` from now on."""
         return self._with(self.pipeline, Origin((transform,)))
 
     def _with(self, pipeline: Pipeline, origin: Origin) -> "TrackedPipeline":
@@ -77,20 +82,20 @@ class TrackedPipeline:
         return TrackedPipeline(dataclasses.replace(pipeline, origin=origin), self._on_pil, self)
 
     def whole(self) -> Any:
-        """The pipeline as one transform: the user's own if there is one, else a new Compose. None if it is empty."""
+        """Return the pipeline as one transform: the user's own if there is one, else a new Compose, or None."""
         if len(self.origin.transforms) == 1:
             return self.origin.transforms[0]
         parts = list(self.origin.transforms) or list(map(_restored, self.pipeline.cached + self.pipeline.live))
         return compose(parts) if parts else None
 
     def portable_origin(self) -> Origin:
-        """The transforms to pickle, so that a copy of the cache follows the steps that were copied along with it."""
+        """Return the transforms to pickle, so that a copy of the cache follows those copied along with it."""
         stored = {id(step.call): step for step in self.pipeline.cached if step.call is not None}
-        return Origin(tuple(_without_cached_code(each, stored) for each in self.origin.transforms))
+        return Origin(tuple(_without_cached_code(transform, stored) for transform in self.origin.transforms))
 
 
 def check_order(pipelines: Sequence[Pipeline]) -> None:
-    """Refuses live steps that would have to run before the cached steps of a later pipeline."""
+    """Refuse live steps that would have to run before the cached steps of a later pipeline."""
     for place, pipeline in enumerate(pipelines):
         for later in pipelines[place + 1 :]:
             if pipeline.live and later.cached and pipeline.overlaps(later):
@@ -101,13 +106,16 @@ def check_order(pipelines: Sequence[Pipeline]) -> None:
 
 
 def _restored(step: Step) -> Any:
+    """Return a transform that flattens to this step again."""
     if step.lacks_code:
         return MissingCode(step)
-    return cached(restore(step)) if step.args.get("cached") else restore(step)
+    if step.is_user and step.is_deterministic:
+        return cached(restore(step))
+    return restore(step)
 
 
 def _without_cached_code(transform: Any, stored: dict[int, Step]) -> Any:
-    """A cached lambda has done its work, and must not keep a cache from being sent to workers."""
+    """Return a transform with its cached steps' code left out. A cached lambda could not be pickled."""
     if isinstance(transform, cached) and id(transform.step) in stored:
         return MissingCode(dataclasses.replace(stored[id(transform.step)], call=None))
     parts = parts_of(transform) or []
@@ -118,18 +126,21 @@ def _without_cached_code(transform: Any, stored: dict[int, Step]) -> Any:
 
 
 def _is_described(value: Any) -> bool:
-    """Whether Steps copy its attributes. The user's own live steps are called as they are, so edits just work."""
+    """Tell whether Steps copy the value's attributes. The user's own steps are called as they are, edits and all."""
     return is_from_library(value) or type(value) in (torch.nn.Sequential, torch.nn.ModuleList)
 
 
 def _snapshot_of_stored(step: Any) -> AttributeSnapshot:
-    packages = {"torchvision", "__main__", _package(step), _package(getattr(step, "__self__", step))} - {"builtins"}
+    """Remember a cached step's attributes, to notice an edit that the stored rows would not show."""
+    packages = {"__main__", _package(step), _package(getattr(step, "__self__", step))} - {"builtins"}
 
     def enters(value: Any) -> bool:
-        """Leaves out loggers, pools and the like, which change by themselves."""
+        """Leave out loggers, pools and the like, which change by themselves."""
         if isinstance(value, functools.partial | types.MethodType | types.SimpleNamespace):
             return True
-        return callable(value) or dataclasses.is_dataclass(value) or _package(value) in packages
+        if callable(value) or dataclasses.is_dataclass(value):
+            return True
+        return is_from_library(value) or _package(value) in packages
 
     return AttributeSnapshot([step], enters, _QUICK_CONTAINERS)
 

@@ -16,13 +16,15 @@ BOX_DRAWS = 2 + 2 * _TRIES
 
 
 class Boxes:
-    """Boxes with a uniform share of the area and a log-uniform aspect, tried until one fits."""
+    """Draws boxes with a uniform share of the area and a log-uniform aspect, trying again until one fits."""
 
     def __init__(self, args: dict[str, Any], crop: bool) -> None:
-        self.scale, self.ratio, self.crop = bounds(args["scale"]), bounds(args["ratio"]), crop
+        self.scale, self.ratio = bounds(args["scale"]), bounds(args["ratio"])
+        self.crop = crop  # RandomResizedCrop's rules, or else RandomErasing's.
         require(self.scale[0] >= 0 and self.ratio[0] > 0)
 
     def draw(self, numbers: Floats, size: Pair) -> dict[str, Ints]:
+        """Turn BOX_DRAWS numbers for each sample into its box."""
         boxes = np.empty((4, numbers.shape[1]), np.int64)
         _draw(numbers, columns(numbers.shape[1], np.int64, *size), *self.scale, *self.ratio, self.crop, boxes)
         return {"top": boxes[0], "left": boxes[1], "height": boxes[2], "width": boxes[3]}
@@ -32,7 +34,10 @@ class Boxes:
 def _draw(
     numbers: Floats, sizes: Ints, least: float, most: float, narrow: float, wide: float, crop: bool, boxes: Ints
 ) -> None:
-    """If no try fits, a crop takes the middle at the nearest allowed aspect, and an erasure is empty."""
+    """Fill in each sample's box.
+
+    If no try fits, a crop takes the middle at the nearest allowed aspect, and an erasure is empty.
+    """
     low, high = math.log(narrow), math.log(wide)
     for i in range(len(sizes)):
         height, width = sizes[i, 0], sizes[i, 1]
@@ -41,8 +46,13 @@ def _draw(
             area = height * width * (least + numbers[2 + 2 * attempt, i] * (most - least))
             aspect = math.exp(low + numbers[3 + 2 * attempt, i] * (high - low))
             one, other = int(np.rint(math.sqrt(area * aspect))), int(np.rint(math.sqrt(area / aspect)))
-            h, w = (other, one) if crop else (one, other)
-            if (0 < h <= height and 0 < w <= width) if crop else (h < height and w < width):
+            if crop:
+                h, w = other, one
+                fits = 0 < h <= height and 0 < w <= width
+            else:
+                h, w = one, other
+                fits = h < height and w < width
+            if fits:
                 top, left = int(numbers[0, i] * (height - h + 1)), int(numbers[1, i] * (width - w + 1))
                 break
         else:

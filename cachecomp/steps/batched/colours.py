@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from cachecomp.kernels.ops import Blur, Bools, Channels, Colour, Floats, Ints, Op
-from cachecomp.steps.batched.base import BatchedTransform, Sometimes, below, between, bounds, sides
+from cachecomp.steps.batched.base import AppliedByChance, BatchedTransform, below, between, bounds, sides
 from cachecomp.steps.image_spec import ImageSpec, require
 from cachecomp.steps.stage_builder import Pair, PerSample, StageBuilder, columns, either
 
@@ -16,27 +16,38 @@ class Recolouring:
     """Adds colour operations as the back end at one place in a pipeline would do them."""
 
     def __init__(self, spec: ImageSpec, v1: bool, ops: Iterable[Op]) -> None:
-        """`ops` are all that may be added."""
+        """Check that the images can be recoloured. `ops` are all the operations that may be added."""
         spec.require_colours()
         for op in ops:
-            spec.mirrors(op.name.lower(), v1)
+            spec.follows(op.name.lower(), v1)
         self.arithmetic = spec.arithmetic
 
     def add(self, builder: StageBuilder, ops: Ints, amounts: Floats) -> None:
-        """Both are (n, k)."""
-        builder.add(Colour(ops if builder.active is None else ops * builder.active[:, None], amounts, self.arithmetic))
+        """Add k operations for each of n samples. Both arrays are (n, k)."""
+        if builder.active is not None:
+            ops = ops * builder.active[:, None]  # The other samples get Op.NONE.
+        builder.add(Colour(ops, amounts, self.arithmetic))
 
     def add_one(self, builder: StageBuilder, op: PerSample, amount: PerSample) -> None:
+        """Add one operation for each sample."""
         self.add(builder, columns(builder.count, np.int64, op), columns(builder.count, np.float64, amount))
 
 
 def lowest_solarized(threshold: float, spec: ImageSpec) -> int:
-    values = spec.values[0].double() if spec.kind == "pil" else spec.values[0]
-    require(spec.kind == "pil" or ((spec.is_float or threshold >= 0) and threshold <= (1 if spec.is_float else 255)))
+    """Return the lowest level that solarizing at this threshold inverts."""
+    values = spec.values[0]
+    if spec.kind == "pil":
+        values = values.double()
+    elif spec.is_float:
+        require(threshold <= 1)
+    else:
+        require(0 <= threshold <= 255)
     return int((values < threshold).sum())
 
 
 class ColorJitter(BatchedTransform):
+    """Adjusts brightness, contrast, saturation and hue, in a random order."""
+
     draws = 5
     _OPS: ClassVar = {
         "brightness": Op.BRIGHTNESS,
@@ -62,12 +73,16 @@ class ColorJitter(BatchedTransform):
 
 
 class Grayscale(BatchedTransform):
+    """Replaces the colours with their luminance, in one channel or three."""
+
     def prepare(self, spec: ImageSpec) -> None:
-        self.colours, self.channels = Recolouring(spec, self.v1, [Op.GREY]), self.args["num_output_channels"]
+        self.colours = Recolouring(spec, self.v1, [Op.GREY])
+        self.channels = self.args["num_output_channels"]
         require(self.channels in (1, 3))
         if self.v1 and spec.is_tensor:  # It never adds channels.
             self.channels = min(self.channels, spec.channels)
-        spec.channels, spec.values = self.channels, spec.values[:1].expand(self.channels, -1)
+        spec.channels = self.channels
+        spec.values = spec.values[:1].expand(self.channels, -1)
 
     def lower(self, builder: StageBuilder) -> None:
         if builder.channels == 3:
@@ -76,7 +91,9 @@ class Grayscale(BatchedTransform):
             builder.add(Channels(self.channels), (self.channels, *builder.size))
 
 
-class _OneOp(Sometimes):
+class _OneOp(AppliedByChance):
+    """Applies one colour operation with the chance `p`."""
+
     op: ClassVar[Op]
     amount: float = 0
 
@@ -88,18 +105,26 @@ class _OneOp(Sometimes):
 
 
 class RandomGrayscale(_OneOp):
+    """Sets every channel to the luminance."""
+
     op = Op.GREY
 
 
 class RandomInvert(_OneOp):
+    """Inverts the image, by solarizing from level 0."""
+
     op = Op.SOLARIZE
 
 
 class RandomAutocontrast(_OneOp):
+    """Stretches each channel to the whole range."""
+
     op = Op.AUTOCONTRAST
 
 
 class RandomEqualize(_OneOp):
+    """Flattens each channel's histogram."""
+
     op = Op.EQUALIZE
 
     def prepare(self, spec: ImageSpec) -> None:
@@ -107,16 +132,21 @@ class RandomEqualize(_OneOp):
         require(not (self.v1 and spec.is_float))
 
 
-class RandomPosterize(RandomEqualize):
+class RandomPosterize(_OneOp):
+    """Keeps the highest bits of each level."""
+
     op = Op.POSTERIZE
 
     def prepare(self, spec: ImageSpec) -> None:
         super().prepare(spec)
+        require(not (self.v1 and spec.is_float))
         self.amount = self.args["bits"]
         require(isinstance(self.amount, int) and 1 <= self.amount <= 8)
 
 
 class RandomSolarize(_OneOp):
+    """Inverts the levels from a threshold up."""
+
     op = Op.SOLARIZE
 
     def prepare(self, spec: ImageSpec) -> None:
@@ -125,6 +155,8 @@ class RandomSolarize(_OneOp):
 
 
 class RandomAdjustSharpness(_OneOp):
+    """Blends the image with a smoothed copy."""
+
     op = Op.SHARPNESS
 
     def prepare(self, spec: ImageSpec) -> None:
@@ -134,16 +166,21 @@ class RandomAdjustSharpness(_OneOp):
 
 
 class GaussianBlur(BatchedTransform):
+    """Blurs with a random sigma."""
+
     def prepare(self, spec: ImageSpec) -> None:
-        self.sigma, (width, height) = bounds(self.args["sigma"]), sides(self.args["kernel_size"])
+        self.sigma = bounds(self.args["sigma"])
+        width, height = sides(self.args["kernel_size"])
         self.radius = height // 2, width // 2
         self.draws = int(self.sigma[0] < self.sigma[1])
         spec.require_pixels()
         require(not spec.exact)
-        spec.mirrors("blur", self.v1)
+        spec.follows("blur", self.v1)
 
     def draw(self, numbers: Floats, size: Pair) -> dict[str, PerSample]:
-        return {"sigma": between(numbers[0], self.sigma) if self.draws else np.full(numbers.shape[1], self.sigma[0])}
+        if not self.draws:
+            return {"sigma": np.full(numbers.shape[1], self.sigma[0])}
+        return {"sigma": between(numbers[0], self.sigma)}
 
     def lower(self, builder: StageBuilder, sigma: Floats) -> None:
         height, width = builder.size

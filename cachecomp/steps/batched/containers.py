@@ -12,6 +12,8 @@ from cachecomp.steps.step import Step
 
 
 class Compose(BatchedTransform):
+    """Runs its steps in turn. It occurs only inside another container, since `flatten` opens the rest."""
+
     def prepare(self, spec: ImageSpec) -> None:
         self.batched = [batched_transform_of(step, spec) for step in self.args["transforms"]]
 
@@ -21,15 +23,17 @@ class Compose(BatchedTransform):
 
 
 class _Branches(BatchedTransform):
-    """Each sample takes one of several lists of steps."""
+    """Sends each sample through one of several lists of steps."""
 
     draws = 1
 
     def prepare_branches(self, spec: ImageSpec, branches: list[list[Step]], weights: list[float]) -> None:
+        """Prepare each branch from the same image, and leave in `spec` what is true after all of them."""
         require(len(weights) == len(branches) and min(weights, default=-1) >= 0 and sum(weights) > 0)
         self.limits = np.cumsum(weights)[:-1] / sum(weights)
         self.branches: list[list[BatchedTransform]] = []
-        before, sizes, kinds = copy.copy(spec), set(), set()
+        before = copy.copy(spec)
+        sizes, kinds = set(), set()
         for steps in branches:
             spec.size, spec.kind = before.size, before.kind
             self.branches.append([batched_transform_of(step, spec) for step in steps])
@@ -45,7 +49,8 @@ class _Branches(BatchedTransform):
         return {"branch": self.limits.searchsorted(numbers[0], side="right")}
 
     def apply(self, builder: StageBuilder, numbers: Floats) -> None:
-        branch, outer = self.draw(numbers[self.rows], builder.size)["branch"], builder.active
+        branch = self.draw(numbers[self.rows], builder.size)["branch"]
+        outer = builder.active
         for index, batched in enumerate(self.branches):
             if batched:
                 builder.active = builder.among_active(branch == index)
@@ -55,11 +60,16 @@ class _Branches(BatchedTransform):
 
 
 class RandomApply(_Branches):
+    """Runs all its steps with the chance `p`, or else none."""
+
     def prepare(self, spec: ImageSpec) -> None:
         self.prepare_branches(spec, [self.args["transforms"], []], [self.args["p"], 1 - self.args["p"]])
 
 
 class RandomChoice(_Branches):
+    """Runs one of its steps."""
+
     def prepare(self, spec: ImageSpec) -> None:
         branches = [[step] for step in self.args["transforms"]]
-        self.prepare_branches(spec, branches, [1] * len(branches) if self.args["p"] is None else self.args["p"])
+        weights = [1] * len(branches) if self.args["p"] is None else self.args["p"]
+        self.prepare_branches(spec, branches, weights)

@@ -10,6 +10,8 @@ from cachecomp.steps.stage_builder import Pair, PerSample, StageBuilder
 
 
 class RandomErasing(BatchedTransform):
+    """Overwrites a random box with a value or with normal noise, with the chance `p`."""
+
     treatment = "fused"
     draws = BOX_DRAWS + 2
 
@@ -22,11 +24,14 @@ class RandomErasing(BatchedTransform):
             values = torch.special.ndtri(shares)
         else:
             values = spec.per_channel(self.args["value"])
-        self.paint = spec.add_paint(values.float())  # torchvision holds them as float32.
+        self.patch_values = spec.add_patch_values(values.float())  # torchvision holds them as float32.
 
     def draw(self, numbers: Floats, size: Pair) -> dict[str, PerSample]:
-        box, chosen = self.boxes.draw(numbers, size), numbers[BOX_DRAWS] < self.args["p"]
-        return {**{name: side * chosen for name, side in box.items()}, "key": below(numbers[-1], 2.0**53)}
+        chosen = numbers[BOX_DRAWS] < self.args["p"]
+        # A sample that is not chosen gets an empty box.
+        parameters = {name: side * chosen for name, side in self.boxes.draw(numbers, size).items()}
+        parameters["key"] = below(numbers[-1], 2.0**53)  # Names the stream of its noise.
+        return parameters
 
     def lower(
         self,
@@ -37,4 +42,4 @@ class RandomErasing(BatchedTransform):
         width: PerSample,
         key: PerSample = 0,
     ) -> None:
-        builder.paint((top, left), (height, width), self.paint, key)
+        builder.add_patch((top, left), (height, width), self.patch_values, key)

@@ -22,8 +22,15 @@ _COMMON = len(OPERATIONS) - 1  # Only AutoAugment inverts.
 
 
 class _Policy(BatchedTransform):
-    # The strongest magnitudes. A shift is a share of the side unless it is in pixels.
-    shear, shift, shift_in_pixels, turn, blend, bits_dropped = 0.3, 150 / 331, False, 30.0, 0.9, 4
+    """Applies one operation from OPERATIONS to each sample in each round. Subclasses differ in how they draw it."""
+
+    # The strongest magnitudes.
+    shear = 0.3
+    shift = 150 / 331  # A share of the side, unless it is in pixels.
+    shift_in_pixels = False
+    turn = 30.0
+    blend = 0.9
+    bits_dropped = 4
 
     def prepare_operations(self, spec: ImageSpec, bins: int) -> None:
         """Tabulate what each operation does, by the operation, its sign and the bin of its magnitude."""
@@ -43,14 +50,20 @@ class _Policy(BatchedTransform):
             for name in _BLENDS:
                 self.amounts[OPERATIONS.index(name), sign] = 1 + factor * ramp(0, self.blend)
         dropped = torch.arange(bins, device="cpu") / ((bins - 1) / self.bits_dropped)
-        self.amounts[OPERATIONS.index("Posterize")] = (
-            8 - dropped.round() if self.v1 else (8 - dropped).round()
-        ).numpy()
-        thresholds = ramp(255, 0) if self.v1 else ramp(1, 0) * (1 if spec.is_float else 255)
-        self.amounts[OPERATIONS.index("Solarize")] = [lowest_solarized(each, spec) for each in thresholds.tolist()]
+        if self.v1:
+            bits = 8 - dropped.round()
+            thresholds = ramp(255, 0)
+        else:
+            bits = (8 - dropped).round()
+            thresholds = ramp(1, 0) * (1 if spec.is_float else 255)
+        self.amounts[OPERATIONS.index("Posterize")] = bits.numpy()
+        self.amounts[OPERATIONS.index("Solarize")] = [lowest_solarized(value, spec) for value in thresholds.tolist()]
 
     def lower(self, builder: StageBuilder, op: Ints, sign: Ints, strength: Ints) -> None:
-        """Each is (n, rounds): an index into OPERATIONS, 1 for a negative magnitude, and the magnitude's bin."""
+        """Add a colour stage and a warp for each round.
+
+        Each argument is (n, rounds): an index into OPERATIONS, 1 for a negative magnitude, and the magnitude's bin.
+        """
         for ops, signs, bins in zip(op.T, sign.T, strength.T, strict=True):
             self.colours.add_one(builder, _OPS[ops], self.amounts[ops, signs, bins])
             shear_x, shear_y, dx, dy, angle = self.motions[:, ops, signs, bins]
@@ -69,7 +82,14 @@ class _Policy(BatchedTransform):
 
 
 class TrivialAugmentWide(_Policy):
-    shear, shift, shift_in_pixels, turn, blend, bits_dropped = 0.99, 32.0, True, 135.0, 0.99, 6
+    """One random operation with a random magnitude."""
+
+    shear = 0.99
+    shift = 32.0
+    shift_in_pixels = True
+    turn = 135.0
+    blend = 0.99
+    bits_dropped = 6
     draws = 3
 
     def prepare(self, spec: ImageSpec) -> None:
@@ -81,6 +101,8 @@ class TrivialAugmentWide(_Policy):
 
 
 class RandAugment(_Policy):
+    """`num_ops` random operations with a fixed magnitude."""
+
     def prepare(self, spec: ImageSpec) -> None:
         self.prepare_operations(spec, self.args["num_magnitude_bins"])
         require(isinstance(self.args["magnitude"], int) and 0 <= self.args["magnitude"] < self.amounts.shape[2])
@@ -92,6 +114,8 @@ class RandAugment(_Policy):
 
 
 class AutoAugment(_Policy):
+    """A random pair of operations from a learned policy."""
+
     draws = 5
 
     def prepare(self, spec: ImageSpec) -> None:

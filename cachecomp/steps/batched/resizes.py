@@ -13,13 +13,15 @@ from cachecomp.steps.stage_builder import Pair, PerSample, StageBuilder
 
 
 def pillow_filter(name: Any, spec: ImageSpec) -> Filter:
+    """Return the kernels' filter for an `interpolation` of a PIL image, or raise Unsupported."""
     chosen: Filter = "nearest" if name in ("nearest-exact", "nearest_exact") else name
     # Pillow premultiplies alpha before it blends pixels.
     require(chosen == "nearest" or (chosen in get_args(Filter) and spec.channels in (1, 3)))
     return chosen
 
 
-def _filter(batched_step: BatchedTransform, spec: ImageSpec) -> Filter:
+def resize_filter(batched_step: BatchedTransform, spec: ImageSpec) -> Filter:
+    """Return the kernels' filter for a resizing step, or raise Unsupported."""
     spec.require_pixels()
     name: Filter = batched_step.args["interpolation"]
     if spec.kind == "pil":
@@ -28,23 +30,26 @@ def _filter(batched_step: BatchedTransform, spec: ImageSpec) -> Filter:
         # torch's "nearest" picks other pixels. On floats, bicubic overshoots the range that levels can hold.
         require(name == "bilinear" or (name == "bicubic" and not spec.is_float))
         require(batched_step.args["antialias"] is True)
-    spec.mirrors("resize", batched_step.v1, name)
+    spec.follows("resize", batched_step.v1, name)
     return name
 
 
 class Resize(BatchedTransform):
+    """Resizes to a fixed size, or by the shorter side."""
+
     treatment = "fused"
 
     def prepare(self, spec: ImageSpec) -> None:
-        self.filter = _filter(self, spec)
-        size, self.longest = self.args["size"], self.args["max_size"]
+        self.filter = resize_filter(self, spec)
+        size = self.args["size"]
+        self.longest = self.args["max_size"]
         self.fixed = sides(size) if isinstance(size, list | tuple) and len(size) == 2 else None
         self.shortest = None if size is None else sides(size)[0]
         if self.longest is not None:
             require(not self.fixed and isinstance(self.longest, int) and self.longest > (self.shortest or 0))
         require(self.shortest or self.longest)
         if not self.fixed:
-            spec.mirrors("output size", self.v1, self.filter)
+            spec.follows("output size", self.v1, self.filter)
         size = self.fixed or (spec.size and self._target(spec.size))
         spec.size = size if size and all(size) else None  # An empty result is refused when it is lowered.
 
@@ -59,14 +64,17 @@ class Resize(BatchedTransform):
 
 
 class RandomResizedCrop(BatchedTransform):
+    """Cuts out a random box and resizes it to a fixed size."""
+
     treatment = "fused"
     draws = BOX_DRAWS
 
     def prepare(self, spec: ImageSpec) -> None:
-        self.filter, self.boxes = _filter(self, spec), Boxes(self.args, crop=True)
+        self.filter = resize_filter(self, spec)
+        self.boxes = Boxes(self.args, crop=True)
         self.size = spec.size = sides(self.args["size"])
         self.is_tensor = spec.is_tensor
-        spec.mirrors("crop", self.v1)
+        spec.follows("crop", self.v1)
         self.can_be_empty = self.boxes.ratio[0] >= 2 or self.boxes.ratio[1] <= 0.5  # The fall-back, on a sliver.
 
     def draw(self, numbers: Floats, size: Pair) -> dict[str, PerSample]:

@@ -27,7 +27,7 @@ class Warping:
         if (fill := spec.levels_of(spec.per_channel(args["fill"]))) is None:
             raise Unsupported
         self.fill = fill
-        spec.mirrors("warp", v1, self.filter)
+        spec.follows("warp", v1, self.filter)
 
     def add(
         self,
@@ -41,13 +41,13 @@ class Warping:
         chosen: PerSample = True,
         expand: bool = False,
     ) -> None:
-        """The arguments of torchvision's `affine`: pairs are (x, y), and angles are degrees clockwise."""
+        """Add a warp, given the arguments of torchvision's `affine`: pairs are (x, y), angles degrees clockwise."""
         height, width = builder.size
-        motions = columns(
-            builder.count, np.float64, angle, *translate, scale, *shear, *(center or (width / 2, height / 2))
-        )
+        center = center or (width / 2, height / 2)
+        motions = columns(builder.count, np.float64, angle, *translate, scale, *shear, *center)
         chosen = columns(builder.count, np.bool_, builder.among_active(chosen)).ravel()
-        size, matrix = columns(builder.count, np.int64, height, width), np.empty((builder.count, 6))
+        size = columns(builder.count, np.int64, height, width)
+        matrix = np.empty((builder.count, 6))
         _invert(motions, chosen, expand, matrix, size)
         stage = Warp(chosen, matrix, size, self.filter, self.fill, self.edge)
         builder.add(stage, (builder.channels, size[:, 0], size[:, 1]) if expand else None)
@@ -55,7 +55,10 @@ class Warping:
 
 @gil_kernel
 def _invert(motions: Floats, chosen: Any, expand: bool, matrix: Floats, size: Ints) -> None:
-    """Undo a shear along x, one along y, a turn and a scaling, all about the centre, and then a shift."""
+    """Compute the matrix that maps each pixel of the result back to the image, and with `expand` the result's size.
+
+    It undoes a shear along x, one along y, a turn and a scaling, all about the centre, and then a shift.
+    """
     for i in range(len(motions)):
         angle, dx, dy, scale, shear_x, shear_y, cx, cy = motions[i]
         # Rounded, so that right angles move whole pixels.
@@ -74,15 +77,18 @@ def _invert(motions: Floats, chosen: Any, expand: bool, matrix: Floats, size: In
 
 @helper
 def _span(across: float, down: float, offset: float) -> int:
-    """How many whole pixels the four corners cover."""
+    """Count the whole pixels that the four corners cover along one axis."""
     return math.ceil(max(across, 0) + max(down, 0) + offset) - math.floor(min(across, 0) + min(down, 0) + offset)
 
 
 class RandomRotation(BatchedTransform):
+    """Turns the image by a random angle."""
+
     draws = 1
 
     def prepare(self, spec: ImageSpec) -> None:
-        self.warps, self.degrees = Warping(self.args, spec, self.v1), bounds(self.args["degrees"])
+        self.warps = Warping(self.args, spec, self.v1)
+        self.degrees = bounds(self.args["degrees"])
         if self.args["expand"]:
             # Each back end sizes the result in its own way, and Pillow treats right angles apart.
             require(spec.kind == "pil" and self.degrees[0] < self.degrees[1])
@@ -96,6 +102,8 @@ class RandomRotation(BatchedTransform):
 
 
 class RandomAffine(BatchedTransform):
+    """Turns, shifts, scales and shears the image by random amounts."""
+
     draws = 6
 
     def prepare(self, spec: ImageSpec) -> None:
@@ -103,7 +111,7 @@ class RandomAffine(BatchedTransform):
         across, down = self.args["translate"] or (0, 0)
         shear = [*(self.args["shear"] or ()), 0, 0, 0, 0]
         ranges = self.args["degrees"], (-across, across), (-down, down), self.args["scale"] or (1, 1)
-        self.ranges = np.array([bounds(each) for each in (*ranges, shear[:2], shear[2:4])]).T[:, :, None]
+        self.ranges = np.array([bounds(given) for given in (*ranges, shear[:2], shear[2:4])]).T[:, :, None]
 
     def draw(self, numbers: Floats, size: Pair) -> dict[str, PerSample]:
         angle, across, down, scale, shear_x, shear_y = between(numbers, (self.ranges[0], self.ranges[1]))
