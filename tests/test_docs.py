@@ -1,16 +1,25 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import builtins
+import dis
+import pkgutil
 import re
 import shlex
 import shutil
+import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils.data import Subset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 import cachecomp
 from cachecomp.recipe.recipe import Recipe
-from cachecomp.steps.batched import BatchedTransform
+from cachecomp.steps import registry
+from tests.gpu.conftest import gpu, standin  # noqa: F401
 from tests.support import cli, make_folder
 
 ROOT = Path(__file__).parents[1]
@@ -44,18 +53,64 @@ def inside(project, monkeypatch):
     return project
 
 
-@pytest.mark.parametrize("code", blocks("python"))
-def test_python(inside, code, monkeypatch):
-    if "cuda" in code and not torch.cuda.is_available():
-        code = code.replace('"cuda"', '"cpu"')
-    train = cachecomp.open("cache/imagenet/train")
-    names = {
-        "cachecomp": cachecomp,
-        "train": train,
-        "dataset": [(torch.ones(2), 1)] * 99,
-        "BatchedTransform": BatchedTransform,
+def global_names(code):
+    """The global names that compiled code reads, in its functions too."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names |= global_names(constant)
+    return names
+
+
+def run_example(code, train="cache/imagenet/train"):
+    """Runs a block, and returns its variables. A name that is undefined fails it, even in a function never called."""
+    names = {"cachecomp": cachecomp, "train": cachecomp.open(train), "dataset": [(torch.ones(2), 1)] * 99}
+    compiled = compile(re.sub(r"seconds=\d+", "seconds=0.1", code), "<manual>", "exec")
+    with mock.patch.dict(registry._SPECS):  # One example registers a step.
+        exec(compiled, names)
+    assert global_names(compiled) - names.keys() - vars(builtins).keys() == set()
+    return names
+
+
+def needs_gpu(block):
+    return '"cuda"' in block.values[0]
+
+
+@pytest.mark.parametrize("code", [block for block in blocks("python") if not needs_gpu(block)])
+def test_python(inside, code):
+    run_example(code)
+
+
+@pytest.mark.parametrize("code", [block for block in blocks("python") if needs_gpu(block)])
+def test_python_for_a_gpu(inside, code, gpu):  # noqa: F811
+    steps = v2.Compose([v2.RandomResizedCrop(8), v2.PILToTensor()])  # Small, for Triton's interpreter.
+    cachecomp.build(Subset(ImageFolder("data/train", steps), range(3)), "cache/small")
+    batch = next(iter(run_example(code, "cache/small")["loader"]))
+    assert all(gpu.cuda.holds(tensor) for tensor in batch)
+
+
+def test_an_undefined_name_fails_an_example(inside):
+    with pytest.raises(AssertionError, match="missing"):
+        run_example("class Step:\n    def draw(self):\n        return missing")
+
+
+def test_the_example_of_adding_a_step_checks_its_own_kernel(inside):
+    (code,) = [block.values[0] for block in blocks("python") if "register_step" in block.values[0]]
+    with pytest.raises(AssertionError):
+        run_example(code.replace("side // shorter), self.filter)", "side // shorter), 'nearest')"))
+
+
+def test_the_table_of_steps_in_kernels_is_the_registrys():
+    rows = re.findall(r"^\| (fused|batched) \| (.*)", (ROOT / "docs/transforms.md").read_text(), re.M)
+    listed = {
+        name: treatment for treatment, names in rows for name in re.findall(r"\b[A-Z]\w+(?=,| and Random| \|)", names)
     }
-    exec(re.sub(r"seconds=\d+", "seconds=0.1", code), names)
+    registered = {
+        name: pkgutil.resolve_name(spec.batched).treatment
+        for (_, name), spec in registry.registered_steps().items()
+        if spec.batched and name != "Compose"
+    }
+    assert listed == registered
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))
