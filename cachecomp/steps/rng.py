@@ -13,7 +13,7 @@ _MASK = 2**64 - 1
 
 
 def mix(*numbers: int) -> int:
-    """One well-spread 64-bit seed from several."""
+    """Hash several integers into one well-spread 64-bit seed."""
     state = 0
     for number in numbers:
         state = (state + number + 0x9E3779B97F4A7C15) & _MASK
@@ -24,11 +24,15 @@ def mix(*numbers: int) -> int:
 
 
 def global_generators() -> list[Any]:
-    torch = sys.modules.get("torch")
-    return [random, np.random, *([torch.default_generator] if torch else [])]
+    """List the global generators of Python, numpy and, if it is imported, torch."""
+    generators: list[Any] = [random, np.random]
+    if torch := sys.modules.get("torch"):
+        generators.append(torch.default_generator)
+    return generators
 
 
 def is_generator(value: Any) -> bool:
+    """Tell whether a value is a random generator whose state can be saved."""
     import torch
 
     kinds = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -36,29 +40,43 @@ def is_generator(value: Any) -> bool:
 
 
 def get_state(generator: Any) -> Any:
-    """As plain data, which can be compared and which `torch.load` accepts."""
+    """Return a generator's state as plain data, which can be compared and which `torch.load` accepts."""
     if isinstance(generator, np.random.Generator):
         return _listed(generator.bit_generator.state)
     if generator is np.random and type(bits := np.random.get_bit_generator()) is np.random.MT19937:
         return _numpy_state(bits)
     if generator is np.random or isinstance(generator, np.random.RandomState):
         return _listed(generator.get_state(legacy=False))
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state().numpy().tobytes()
+    if hasattr(generator, "getstate"):  # Python's.
+        return generator.getstate()
+    return generator.get_state().numpy().tobytes()
 
 
 def _numpy_state(bits: np.random.MT19937) -> dict[str, Any]:
-    """`np.random.get_state()` in a third of its time, which would be most of what a small batch costs."""
+    """Read numpy's global state from memory, in a third of the time of `np.random.get_state`.
+
+    A loader saves this state around every call of the user's `collate_fn`. On batches of 32 table rows, numpy's own
+    function makes an epoch a fifth longer.
+    """
     address, size = bits.ctypes.state_address, 625 * 4  # The key, then the position.
     raw = ctypes.string_at(address, size)
-    gauss = np.random.standard_normal()  # If one is held in reserve, it comes without a draw.
-    held, words = ctypes.string_at(address, size) == raw, np.frombuffer(raw, np.uint32).tolist()
-    position = words.pop()
-    state: dict[str, Any] = {"bit_generator": "MT19937", "state": {"key": words, "pos": position}}
-    np.random.set_state(state := state | {"has_gauss": int(held), "gauss": gauss * held})
+    # numpy makes normal numbers in pairs, and keeps the second elsewhere. If it has one, this leaves the key as it was.
+    gauss = np.random.standard_normal()
+    has_gauss = ctypes.string_at(address, size) == raw
+    key = np.frombuffer(raw, np.uint32).tolist()
+    position = key.pop()
+    state: dict[str, Any] = {
+        "bit_generator": "MT19937",
+        "state": {"key": key, "pos": position},
+        "has_gauss": int(has_gauss),
+        "gauss": gauss * has_gauss,
+    }
+    np.random.set_state(state)  # Undo the draw.
     return state
 
 
 def set_state(generator: Any, state: Any) -> None:
+    """Put a generator back in a state that `get_state` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
@@ -71,14 +89,15 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def _listed(state: Any) -> Any:
+    """Replace the arrays in a generator's state with lists."""
     if isinstance(state, dict):
-        return {key: _listed(each) for key, each in state.items()}
+        return {key: _listed(value) for key, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 @contextlib.contextmanager
 def kept(others: Sequence[Any] = ()) -> Iterator[None]:
-    """Whatever is drawn inside, the global generators and the others are afterwards as they were."""
+    """Restore the global generators, and these others, when the block ends, whatever was drawn inside it."""
     states = [(generator, get_state(generator)) for generator in (*global_generators(), *others)]
     try:
         yield
@@ -88,6 +107,7 @@ def kept(others: Sequence[Any] = ()) -> Iterator[None]:
 
 
 def seed_globals(seed: int, others: Sequence[Any] = ()) -> None:
+    """Seed the global generators, and these others, each with a stream of its own."""
     for number, generator in enumerate(others):
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(mix(seed, number)).state
