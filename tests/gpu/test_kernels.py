@@ -31,7 +31,7 @@ def check(gpu, images, view, channels_last=False):
 
 @settings(max_examples=30)
 @given(seed=st.integers(0, 2**32), pad_mode=pad_modes, filter=st.sampled_from(["nearest", "bilinear", "bicubic"]))
-def test_views_are_pillows_to_the_bit(gpu, seed, pad_mode, filter):
+def test_crops_and_resizes_are_exactly_pillows(gpu, seed, pad_mode, filter):
     rng = np.random.default_rng(seed)
     channels, shown, resizes = rng.integers(1, 5), rng.integers(1, [20, 40]), rng.random() < 0.8
     images, samples = [], []
@@ -52,7 +52,7 @@ def test_the_two_passes_come_in_pillows_order(gpu, shape, size):
 
 
 @pytest.mark.parametrize("box", [(-1, 0, 4, 4), (0, 1, 4, 4), (0, 0, 0, 4)])
-def test_a_stray_box_never_reaches_the_device(box):
+def test_a_box_outside_its_image_never_reaches_the_device(box):
     view = CropResize(np.array([box]), np.array([(4, 4)]), np.array([(0, 0, 4, 4)]), np.zeros((1, 2), bool))
     with pytest.raises(ValueError, match="inside the image"):
         jobs.box_rows(np.array([4096]), np.array([(3, 4, 4)]), view, 3)
@@ -100,7 +100,7 @@ class Compiling(StandIn):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_the_kernels_compile_and_load_wide_words_over_the_bus(photo_cache, tmp_path, monkeypatch, architecture):
+def test_the_kernels_compile_and_load_wide_words_over_pcie(photo_cache, tmp_path, monkeypatch, architecture):
     """The interpreter accepts much that the compiler does not."""
     triton = pytest.importorskip("triton")
     if triton.knobs.runtime.interpret:

@@ -8,7 +8,7 @@ from cachecomp.steps.recognise import flatten
 from cachecomp.steps.restore import restore
 from tests.support import assert_same
 
-MAKERS = [
+FACTORIES = [
     lambda api: api.Resize((9, 7), interpolation=3),
     lambda api: api.RandomCrop(9, padding=(1, 2, 3, 4), fill=7),
     lambda api: api.ColorJitter(0.3, 0, 0.2, 0.1),
@@ -22,7 +22,7 @@ MAKERS = [
 
 
 @pytest.mark.parametrize("api", [T, v2])
-@pytest.mark.parametrize("make", MAKERS)
+@pytest.mark.parametrize("make", FACTORIES)
 def test_a_step_restored_from_its_record_behaves_as_the_original(api, make):
     original, image = make(api), torch.randint(256, (3, 20, 20), dtype=torch.uint8)
     (step,) = Pipeline.of(Pipeline((), live=tuple(flatten(original))).record()).live

@@ -29,7 +29,7 @@ def run(tmp_path):
     return run
 
 
-def test_kept_code_loads_without_the_compiler_and_only_for_its_own_types(run, tmp_path):
+def test_cached_code_loads_without_the_compiler_and_only_for_its_own_types(run, tmp_path):
     assert run("print(twice(2), twice(0.25))") == "[4] [0.5]"
     assert run("print(twice(2), 'numba.np.linalg' in sys.modules)") == "[4] False"
     first, second = (tmp_path / "home").rglob("*.nbc")
@@ -39,7 +39,7 @@ def test_kept_code_loads_without_the_compiler_and_only_for_its_own_types(run, tm
     assert run("print(twice(0.25))") == "[0.5]"
 
 
-def test_a_kernel_runs_where_nothing_can_be_kept(run, tmp_path):
+def test_a_kernel_runs_where_nothing_can_be_cached(run, tmp_path):
     (tmp_path / "home").touch()
     (tmp_path / "__pycache__").touch()
     assert run("print(twice(2))") == "[4]"

@@ -161,7 +161,7 @@ def test_conversion_gives_the_tables_bits(dtype, channels_last, stream, monkeypa
             check(images, None, dtype and conversion_of(dtype, channels, **options), channels_last)
 
 
-def test_conversion_follows_a_view():
+def test_conversion_follows_a_crop_and_resize():
     view = view_of([((3, 4, 90, 80), (90, 80), (-4, 2, 96, 96), (False, True))])
     check([noise((3, 100, 100), 1)], view, conversion_of("float32"))
 

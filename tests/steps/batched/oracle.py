@@ -1,4 +1,4 @@
-"""Runs torchvision, notes the parameters that it draws, and makes the batched forms use the same ones."""
+"""Runs torchvision, notes the parameters that it draws, and makes the batched transforms use the same ones."""
 
 import contextlib
 import copy
@@ -126,7 +126,7 @@ def _magnitudes(policy, name, *bins_and_size):
 
 
 def _parameters(step, calls, size):
-    """What one call of a step drew, under the names that its form uses."""
+    """What one call of a step drew, under the names that its batched transform uses."""
     last = calls[-1][1] if calls else {}
     match type(step).__name__:
         case "RandomCrop":
@@ -154,7 +154,7 @@ def _parameters(step, calls, size):
 
 
 class Recording:
-    """torchvision's `results` for some images, and `drawn[form][sample]`, the parameters that led to them."""
+    """torchvision's `results` for some images, and `drawn[batched][sample]`, the parameters that led to them."""
 
     def __init__(self, steps, program, images, kind="pil", compute=True):
         self.drawn, self._calls, self.results = {}, [], []
