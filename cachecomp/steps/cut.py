@@ -10,10 +10,6 @@ from cachecomp.steps.step import Step
 Input = Literal["8-bit", "wide", "unknown"]
 
 
-def is_storable(step: Step) -> bool:
-    return step.is_deterministic
-
-
 def cut(steps: Sequence[Step], given: Input) -> tuple[list[Step], list[Step]]:
     """Split steps into the cached and the live, at the first that is random or unknown.
 
