@@ -74,6 +74,8 @@ class Collator:
 
     def _values(self, node: Node, columns: Columns, separate: bool = False) -> list[Any]:
         """One node's value in each sample. With `separate`, each tensor has a storage of its own."""
+        if isinstance(node, Group) and node.type == "tuple" and node.members:  # The usual case, at a third of the cost.
+            return list(zip(*[self._values(member, columns, separate) for member in node.members], strict=True))
         if isinstance(node, Group):
             build = builder(node, lambda name: self._values(name, columns, separate).__getitem__)
             return list(map(build, range(_length(columns))))

@@ -1,7 +1,9 @@
 """How the rows of a field are read: the `FieldReader` interface."""
 
 import abc
+import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,14 @@ from cachecomp.store.leaf import Leaf, decoder
 from cachecomp.store.providers import Lease
 
 Shape = tuple[int | None, ...]  # Of one row; None where rows differ.
+
+
+@functools.cache
+def row_kernels() -> ModuleType:
+    """The kernels that find and copy rows. They are imported on first use, as a build's workers do without numba."""
+    from cachecomp.kernels.cpu import rows
+
+    return rows
 
 
 class FieldReader(abc.ABC):
@@ -55,11 +65,9 @@ class FieldReader(abc.ABC):
 
     def copy(self, rows: Rows) -> Block:
         """Copy fetched rows into memory of their own."""
-        from cachecomp.kernels.cpu.rows import copy_unequal  # Imports numba, which a build's workers do without.
-
         sizes = self.sizes(rows.shapes)
         flat = np.empty(sizes.sum() // self.dtype.itemsize, self.dtype)
-        copy_unequal(rows.addresses, sizes, flat.ctypes.data)
+        row_kernels().copy_unequal(rows.addresses, sizes, flat.ctypes.data)
         if self.equal_rows:
             return Block(flat.reshape(len(sizes), *(side or 0 for side in self.shape)))
         return Block(flat, rows.shapes)

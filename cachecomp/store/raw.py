@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints, Rows
 from cachecomp.store.block import Block
-from cachecomp.store.field_reader import FieldReader
+from cachecomp.store.field_reader import FieldReader, row_kernels
 from cachecomp.store.leaf import decoder
 from cachecomp.store.manifest import FieldRecord
 from cachecomp.store.mapped import damage
@@ -19,10 +19,7 @@ from cachecomp.store.providers import Lease, ShardProvider
 
 
 class RawField(FieldReader):
-    """Reads uncompressed rows from the shards of a provider.
-
-    The kernels are imported only where they are needed: a build reads rows through `row` and `whole`, without numba.
-    """
+    """Reads uncompressed rows from the shards of a provider. `row` and `whole` need no kernel, so a build can use them."""
 
     def __init__(
         self, record: FieldRecord, rows: int, provider: ShardProvider, index: FieldReader | None, folder: Path
@@ -53,29 +50,25 @@ class RawField(FieldReader):
         return shapes
 
     def fetch(self, indices: Ints) -> Rows:
-        from cachecomp.kernels.cpu.rows import find, follow
-
         lease = self._provider.acquire(indices)
         if self._index is None:
             addresses = np.empty(len(indices), np.uint64)
-            find(indices, lease.addresses, self._shard_rows, self.row_bytes, addresses)
+            row_kernels().find(indices, lease.addresses, self._shard_rows, self.row_bytes, addresses)
             return Rows(addresses, self.shapes(indices), lease)
         entries = self._index.fetch(indices)
         addresses = entries.addresses  # Each is replaced by that of its row.
         shapes = np.empty((len(indices), len(self.shape)), np.int64)
         layout = self._shard_sizes, self._shard_rows, self.dtype.itemsize, self._expected
-        stray = follow(indices, lease.addresses, *layout, addresses, shapes)
+        stray = row_kernels().follow(indices, lease.addresses, *layout, addresses, shapes)
         if stray >= 0:
             raise self._stray(stray)
         return Rows(addresses, shapes, lease)
 
     def prefetch(self, indices: Ints, random_access: bool) -> None:
-        from cachecomp.kernels.cpu.rows import will_need
-
         rows = self.fetch(indices)
         if random_access:
             rows.owner.advise_random_access()
-        will_need(rows.addresses, self.sizes(rows.shapes))
+        row_kernels().will_need(rows.addresses, self.sizes(rows.shapes))
 
     def lease_all(self) -> list[Lease]:
         return [self._provider.acquire(range(0, self.rows, self._shard_rows))]
