@@ -1,5 +1,6 @@
 """The base class of batched transforms, and helpers for their arguments and random parameters."""
 
+import functools
 import pkgutil
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -13,6 +14,7 @@ from cachecomp.steps.stage_builder import Pair, PerSample, StageBuilder
 from cachecomp.steps.step import Step
 
 Treatment = Literal["fused", "batched", "per sample"]
+_import_class = functools.cache(pkgutil.resolve_name)
 
 
 class BatchedTransform:
@@ -64,7 +66,7 @@ def batched_transform_of(step: Step, spec: ImageSpec) -> BatchedTransform:
     registered = step.spec.batched
     if registered is None:
         raise Unsupported
-    kind = pkgutil.resolve_name(registered) if isinstance(registered, str) else registered
+    kind = _import_class(registered) if isinstance(registered, str) else registered
     batched: BatchedTransform = kind(step, spec)
     return batched
 
