@@ -67,7 +67,7 @@ class CsvLayout:
 def without_sep_lines(head: list[str]) -> tuple[list[str], str | None]:
     """Blank Excel's `sep=` lines. Returns the lines, and the delimiter that the first of them declares, if any."""
     first = next((line for line in head if line.strip()), "")
-    return ["\n" if declared_delimiter(line) else line for line in head], declared_delimiter(first)
+    return ["\n" if "=" in line and declared_delimiter(line) else line for line in head], declared_delimiter(first)
 
 
 def is_used(delimiter: str, head: list[str]) -> bool:

@@ -86,9 +86,15 @@ class CsvReader:
         return rows, scale
 
     def _head_rows(self) -> list[list[str]]:
+        """The rows of data among the file's first lines."""
         layout = self.layout
-        rows = layout.dialect.rows(self.head.after(layout.header_line).lines())
-        return [cells for _, cells in rows if len(cells) == layout.width and layout.repeated.holds_data(cells)]
+        body = self.head.after(layout.header_line)
+        rows = [cells for _, cells in layout.dialect.rows(body.lines()) if len(cells) == layout.width]
+        if not rows:
+            return []
+        if layout.repeated.titles or layout.repeated.may_occur(body.data, np.append(0, body.ends[:-1] + 1)):
+            return list(filter(layout.repeated.holds_data, rows))
+        return rows
 
     def indices(self) -> Iterator[NDArray[np.int64]]:
         """Yield the number of each selected row among the file's rows, in blocks.

@@ -143,14 +143,16 @@ class RepeatedHeaders:
 
     def may_occur(self, data: bytes, starts: NDArray[np.intp]) -> bool:
         """Whether some row may be a header or a `sep=` line. It is quick, as the first bytes rule out most rows."""
-        from cachecomp.sources.table.strings import any_match  # Loads Arrow, which an up-to-date build never needs.
-
         is_filler, may_follow, pattern = self._filter
         codes = np.frombuffer(data, np.uint8)
         starts = starts + is_filler[codes[starts]]  # Past a quote.
         padded = starts[is_filler[codes.take(starts, mode="clip")]]
         for offset, is_possible in enumerate(may_follow):
             starts = starts[is_possible[codes.take(starts + offset, mode="clip")]]
+        if not len(starts) and not len(padded):
+            return False
+        from cachecomp.sources.table.strings import any_match  # Loads Arrow, which an up-to-date build never needs.
+
         return any(any_match(data, candidates, pattern) for candidates in (starts, padded) if len(candidates))
 
     @cached_property
