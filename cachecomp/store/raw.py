@@ -19,7 +19,7 @@ from cachecomp.store.providers import Lease, ShardProvider
 
 
 class RawField(FieldReader):
-    """Reads uncompressed rows from the shards of a provider. `row` and `whole` need no kernel, so a build can use them."""
+    """Reads uncompressed rows from the shards of a provider. `row` and `whole` work without numba."""
 
     def __init__(
         self, record: FieldRecord, rows: int, provider: ShardProvider, index: FieldReader | None, folder: Path
