@@ -17,7 +17,7 @@ import cachecomp
 from cachecomp.batch import selfcheck
 from cachecomp.batch.plan import StoredSchema, plan_reads
 from cachecomp.compiler import forecast
-from tests.support import EVAL, TRAIN
+from tests.support import EVAL, TRAIN, cli
 
 UNKNOWN = "how it runs is known once the rows are read"
 FLIP = T.RandomHorizontalFlip()
@@ -136,3 +136,24 @@ def test_a_build_that_is_up_to_date_plans_no_reads(photos, tmp_path, monkeypatch
     cachecomp.build(ImageFolder(photos, TRAIN), tmp_path)
     monkeypatch.setattr(forecast, "plan_reads", None)
     assert len(cachecomp.build(ImageFolder(photos, TRAIN), tmp_path)) == 40
+
+
+TABLE = """
+output: cache
+fields:
+  digit: {{type: image, columns: "p*", shape: [{shape}]}}
+  label: {{type: label, column: label}}
+sample: [digit, label]
+splits:
+  train: {{csv: digits.csv, transforms: [RandomHorizontalFlip, {{ColorJitter: {{brightness: 0.2}}}}, ToTensor]}}
+"""
+
+
+@pytest.mark.parametrize("shape", ["4, 4", "2, 2, 4"])
+def test_a_tables_pixels_are_planned_once_they_are_read(shape, tmp_path, capsys):
+    header = ",".join([f"p{column}" for column in range(16)] + ["label"])
+    (tmp_path / "digits.csv").write_text("\n".join([header, "7," * 16 + "a", "9," * 16 + "b"]))
+    (recipe := tmp_path / "recipe.yaml").write_text(TABLE.format(shape=shape))
+    assert printed(cli("plan", recipe).output) == [UNKNOWN] * 3
+    cache = cachecomp.build(recipe)["train"]
+    assert printed(capsys.readouterr().err) == printed(cli("plan", recipe).output) == executed(cache)

@@ -15,6 +15,7 @@ import cachecomp
 from cachecomp import tuning
 from cachecomp.cache import Cache
 from cachecomp.kernels.ops import Rows
+from cachecomp.store.concat import ConcatField
 from cachecomp.store.field_reader import FieldReader
 from cachecomp.store.generation import Generation
 from cachecomp.store.providers import Lease
@@ -127,3 +128,11 @@ def test_a_gpu_reads_through_them_too(gpu, plugged, photo_cache, placement):  # 
     assert_same(gpu.batches(loader), list(seeded(photo_cache.with_transform(EVAL), sampler=[39, 0, 17])))
     in_place = placement == "auto" and isinstance(plugged._generation, Evicting)
     assert loader.placed.name == ("resident" if in_place else "staged")
+
+
+def test_concatenated_readers_give_the_shapes_and_rows_of_their_parts(plugged, photos, photo_cache):
+    field = ConcatField([cache._generation.fields["image"] for cache in (photo_cache, plugged)])
+    indices, dataset = np.array([79, 3, 40, 39]), ImageFolder(photos)
+    images = [np.asarray(dataset[index % 40][0]).transpose(2, 0, 1) for index in indices]
+    assert field.shapes(indices).tolist() == [list(image.shape) for image in images]
+    assert_same(field.read(indices).rows(), images)
