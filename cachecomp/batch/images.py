@@ -11,9 +11,9 @@ from cachecomp import tuning
 from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.selfcheck import first_disagreement
 from cachecomp.kernels.cpu.erase import erase
+from cachecomp.kernels.cpu.gather import gather
 from cachecomp.kernels.cpu.scratch import thread_scratch
 from cachecomp.kernels.cpu.stages import IN_PLACE
-from cachecomp.kernels.cpu.view import gather
 from cachecomp.kernels.ops import Conversion, CropResize, Rows
 from cachecomp.steps.counter_rng import CounterRng
 from cachecomp.steps.lowering import MOST_CHANNELS, Lowered, Lowering
@@ -63,7 +63,7 @@ class ImageProgram:
         elif work.shape[0] > MOST_CHANNELS:
             gather(_as_one_plane(rows), None, _as_one_plane(out))
         else:
-            gather(rows, work.view, out, work.conversion, self.channels_last)
+            gather(rows, work.crop_resize, out, work.conversion, self.channels_last)
         for stage in work.erases:
             erase(out, stage, self.channels_last)
         return result
@@ -130,7 +130,7 @@ class ImageProgram:
                 else:
                     IN_PLACE[type(stage)](images, stage)
                     images.shapes = shapes
-            gather(images, _part(work.view, part), _part(out, part), conversion, channels_last)
+            gather(images, _part(work.crop_resize, part), _part(out, part), conversion, channels_last)
 
 
 def _largest(rows: Rows, work: Lowered) -> int:

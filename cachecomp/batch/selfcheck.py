@@ -18,12 +18,12 @@ import torch
 from numba.core import event
 from numpy.typing import NDArray
 
+from cachecomp.kernels.cpu.gather import gather
 from cachecomp.kernels.cpu.stages import IN_PLACE
-from cachecomp.kernels.cpu.view import gather
 from cachecomp.kernels.ops import Conversion, CropResize, Floats, Rows
 from cachecomp.steps.batched import batched_transform_of
 from cachecomp.steps.batched.conversions import Identity
-from cachecomp.steps.examples import Example, examples_of
+from cachecomp.steps.check_cases import CheckCase, cases_for
 from cachecomp.steps.image_spec import ImageSpec, Operation
 from cachecomp.steps.lowering import Lowering
 from cachecomp.steps.restore import restore
@@ -120,30 +120,28 @@ def _compare(operation: Operation, with_torchvision: bool, lowering: Lowering) -
     """Run an operation's examples in the library and in the kernels, and describe the first difference."""
     if not with_torchvision and operation.name in _ONLY_TORCHVISIONS:
         return None
-    from cachecomp.steps import mirrored  # Imports Pillow, which most pipelines can be read without.
+    from cachecomp.steps import reference  # Imports Pillow, which most pipelines can be read without.
 
     if with_torchvision:
-        functions = mirrored.torchvision_functions(operation.v1)
+        functions = reference.torchvision_functions(operation.v1)
     else:
-        functions = mirrored.PillowFunctions if operation.backend == "pil" else mirrored.TorchFunctions
+        functions = reference.PillowFunctions if operation.backend == "pil" else reference.TorchFunctions
     last_pass = _LastPass(None, False)
     if operation.name in ("resize", "output size") and lowering.resizes_in_last_pass():
         last_pass = _LastPass(lowering.conversion and _identity_conversion(lowering.conversion), lowering.channels_last)
-    for example in examples_of(operation):
-        if not hasattr(functions, example.function):
+    for case in cases_for(operation):
+        if not hasattr(functions, case.function):
             continue
-        image = _noise(example.size, extremes=operation.exact)
+        image = _noise(case.size, extremes=operation.exact)
         try:
-            theirs = _pixel_values(
-                getattr(functions, example.function)(_as_input(image, operation), *example.arguments)
-            )
+            theirs = _pixel_values(getattr(functions, case.function)(_as_input(image, operation), *case.arguments))
         except Exception as error:
-            return f"{example.function} raised {error!r}"
-        ours = _run(example, operation, image, last_pass)
+            return f"{case.function} raised {error!r}"
+        ours = _run(case, operation, image, last_pass)
         if ours.shape != theirs.shape:
-            return f"{example.function} gives the shape {theirs.shape}, not {ours.shape}"
-        if not example.tolerance.allows(ours - theirs):
-            return f"{example.function} differs by up to {np.abs(ours - theirs).max():.0f} of 255 levels"
+            return f"{case.function} gives the shape {theirs.shape}, not {ours.shape}"
+        if not case.tolerance.allows(ours - theirs):
+            return f"{case.function} differs by up to {np.abs(ours - theirs).max():.0f} of 255 levels"
     return None
 
 
@@ -167,21 +165,21 @@ def _pixel_values(image: Any) -> Floats:
     return (values if values.dtype == np.uint8 else np.rint(values * 255)).astype(np.float64)
 
 
-def _run(example: Example, operation: Operation, image: Pixels, last_pass: _LastPass) -> Floats:
-    """Run the example's step on the image in the kernels."""
-    spec = ImageSpec("pil" if operation.backend == "pil" else "tensor", 3, example.size, operation.exact)
+def _run(case: CheckCase, operation: Operation, image: Pixels, last_pass: _LastPass) -> Floats:
+    """Run the case's step on the image in the kernels."""
+    spec = ImageSpec("pil" if operation.backend == "pil" else "tensor", 3, case.size, operation.exact)
     if operation.backend == "float":
         spec.values = spec.values.float() / 255
-    batched_step = batched_transform_of(Step(example.step, "v1" if operation.v1 else "v2", example.args), spec)
-    builder = StageBuilder(1, (3, *example.size), operation.exact)
-    batched_step.apply(builder, np.zeros((spec.rows, 1)))
+    batched_step = batched_transform_of(Step(case.step, "v1" if operation.v1 else "v2", case.args), spec)
+    builder = StageBuilder(1, (3, *case.size), operation.exact)
+    batched_step.apply(builder, np.zeros((spec.draws, 1)))
     for stage, (channels, height, width) in builder.stages:
         room = np.resize(image, 4 * image.size)  # A rotation may expand.
         IN_PLACE[type(stage)](_rows(room, image.shape), stage)
         shape = channels, np.asarray(height).item(), np.asarray(width).item()
         image = room[: np.prod(shape)].reshape(shape)
-    if view := builder.take_view():
-        image = _resized(image, view, last_pass) if example.step == "Resize" else _moved(image, view)
+    if crop_resize := builder.take_crop_resize():
+        image = _resized(image, crop_resize, last_pass) if case.step == "Resize" else _moved(image, crop_resize)
     return image.astype(np.float64)
 
 
@@ -189,10 +187,10 @@ def _rows(array: NDArray[Any], shape: tuple[int, ...]) -> Rows:
     return Rows(np.array([array.ctypes.data], np.uint64), np.array([shape], np.int64), array)
 
 
-def _resized(image: Pixels, view: CropResize, last_pass: _LastPass) -> NDArray[Any]:
-    height, width = view.size[0]
+def _resized(image: Pixels, crop_resize: CropResize, last_pass: _LastPass) -> NDArray[Any]:
+    height, width = crop_resize.size[0]
     result = np.empty(3 * height * width, last_pass.conversion.table.dtype if last_pass.conversion else np.uint8)
-    gather(_rows(image, image.shape), view, _rows(result, (3, height, width)), *last_pass)
+    gather(_rows(image, image.shape), crop_resize, _rows(result, (3, height, width)), *last_pass)
     if last_pass.channels_last:
         return result.reshape(height, width, 3).transpose(2, 0, 1)
     return result.reshape(3, height, width)
@@ -205,13 +203,13 @@ def _identity_conversion(like: Conversion) -> Conversion:
     return Conversion(levels.astype(like.table.dtype), like.dtype, levels, False, 1.0, mean, std)
 
 
-def _moved(image: Pixels, view: CropResize) -> Pixels:
+def _moved(image: Pixels, crop_resize: CropResize) -> Pixels:
     """Crop, pad and flip in numpy. It is the geometry that is in doubt here, so no kernel need be compiled."""
-    top, left, height, width = view.box[0]
+    top, left, height, width = crop_resize.box[0]
     margin = max(image.shape)
     box = image[:, top : top + height, left : left + width]
-    fill: dict[str, Any] = {"constant_values": view.fill[0]} if view.pad_mode == "constant" else {}
-    padded: Pixels = np.pad(box, ((0, 0), (margin, margin), (margin, margin)), view.pad_mode, **fill)
-    top, left, height, width = view.window[0]
+    fill: dict[str, Any] = {"constant_values": crop_resize.fill[0]} if crop_resize.pad_mode == "constant" else {}
+    padded: Pixels = np.pad(box, ((0, 0), (margin, margin), (margin, margin)), crop_resize.pad_mode, **fill)
+    top, left, height, width = crop_resize.window[0]
     window = padded[:, margin + top :, margin + left :][:, :height, :width]
-    return np.flip(window, tuple(1 + np.flatnonzero(view.flip[0])))
+    return np.flip(window, tuple(1 + np.flatnonzero(crop_resize.flip[0])))

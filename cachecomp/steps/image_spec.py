@@ -25,7 +25,7 @@ def require(condition: object) -> None:
 class Operation(NamedTuple):
     """A library's arithmetic that a kernel follows. It is compared with the installed release before it is used."""
 
-    name: str  # As `examples_of` knows it.
+    name: str  # As `cases_for` knows it.
     mode: str  # The filter or the padding mode, if it has one.
     backend: Backend
     v1: bool
@@ -48,7 +48,7 @@ class ImageSpec:
     values: torch.Tensor = field(init=False)
     scale: float | None = None  # What levels were multiplied by as they became floats; None if divided by 255.
     normalized: tuple[Any, Any] = (0.0, 1.0)  # The last mean and standard deviation.
-    rows: int = 0  # How many random numbers the steps so far take for each sample.
+    draws: int = 0  # How many random numbers the steps so far take for each sample.
     operations: tuple[Operation, ...] = ()  # Those that the steps so far follow.
 
     def __post_init__(self) -> None:

@@ -22,10 +22,10 @@ MOST_CHANNELS = 4  # That the kernels take.
 
 @dataclass(slots=True)
 class Lowered:
-    """The work for some samples: `stages` in uint8, then one pass of `view` and `conversion`, then `erases`."""
+    """The work for some samples: `stages` in uint8, then one pass of `crop_resize` and `conversion`, then `erases`."""
 
     stages: list[tuple[Stage, Shape]]  # Each with the shape of its result.
-    view: CropResize | None
+    crop_resize: CropResize | None
     conversion: Conversion | None
     erases: list[Erase]
     shape: Shape  # Of the finished images. Height and width are ints, or arrays where they may vary.
@@ -57,7 +57,7 @@ class Lowering:
         candidates = steps[:limit] if is_planar_image(leaf, (channels, None, None)) else []
         # `specs` describes the image before, between and after the batched steps.
         self.batched, self.specs = _take(candidates, ImageSpec(leaf.kind, channels, self._stored_size, exact=False))
-        self.random = self.specs[-1].rows > 0
+        self.random = self.specs[-1].draws > 0
         if not self.random:  # Then every bit must be torchvision's, which not every kernel can promise.
             self.batched, self.specs = _take(candidates, ImageSpec(leaf.kind, channels, self._stored_size, exact=True))
         self._result = result = self.specs[-1]
@@ -72,10 +72,12 @@ class Lowering:
 
     def lower(self, shapes: Ints, draws: CounterRng) -> Lowered:
         """Draw each sample's parameters, and return the work. `shapes` is (n, 3), those of the stored images."""
-        builder = self._build(shapes, draws.uniform(self._result.rows))
+        builder = self._build(shapes, draws.uniform(self._result.draws))
         erases = [self._erase(patch, builder.count) for patch in builder.patches]
         size = self.size or builder.size
-        return Lowered(builder.stages, builder.take_view(), self.conversion, erases, (self.channels, size[0], size[1]))
+        return Lowered(
+            builder.stages, builder.take_crop_resize(), self.conversion, erases, (self.channels, size[0], size[1])
+        )
 
     def resizes_in_last_pass(self) -> bool:
         """Whether the pass that converts the images also resizes them. That depends on no sample."""
@@ -89,7 +91,7 @@ class Lowering:
 
     def _build_for_no_sample(self) -> StageBuilder | None:
         try:
-            return self._build(np.empty((0, 3), np.int64), np.empty((self._result.rows, 0)))
+            return self._build(np.empty((0, 3), np.int64), np.empty((self._result.draws, 0)))
         except Exception:  # The steps refuse every sample, and will say so when they get one.
             return None
 

@@ -157,7 +157,7 @@ class StageBuilder:
             self._begin(shape[1:])
         self.stages.append((stage, (self.channels, *self.size)))
 
-    def take_view(self) -> CropResize | None:
+    def take_crop_resize(self) -> CropResize | None:
         """Return the pending CropResize, or None if it changes nothing, and begin a new one."""
         if not self._changed:
             return None
@@ -183,7 +183,7 @@ class StageBuilder:
 
     def _flush(self) -> None:
         """Make the pending CropResize a stage."""
-        if crop_resize := self.take_view():
+        if crop_resize := self.take_crop_resize():
             self.stages.append((crop_resize, (self.channels, *self.size)))
 
     def _move_patches(self, direction: int, origin: PerSample, extent: PerSample) -> None:

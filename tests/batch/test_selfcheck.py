@@ -116,10 +116,10 @@ def test_a_program_without_torchvision_compiles_nothing_more_and_notices_a_chang
     code = """
         import pathlib, pickle, sys, torch, cachecomp
         from PIL import Image
-        from cachecomp.kernels.cpu import colour, view
+        from cachecomp.kernels.cpu import colour, gather
         folder, blend = pathlib.Path(sys.argv[1]), Image.blend
         list(cachecomp.DataLoader(cachecomp.open(folder / "crop"), 8, memory_format=torch.channels_last))
-        assert len(view._gather_views.signatures) == 1 and not view._gather_whole.signatures
+        assert len(gather._gather_cropped.signatures) == 1 and not gather._gather_whole.signatures
         assert not colour._recolour.signatures and "torchvision" not in sys.modules
 
         Image.blend = lambda first, second, share: blend(first, second, share * 1.1)

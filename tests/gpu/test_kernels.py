@@ -10,15 +10,15 @@ from cachecomp.batch.cuda.transfer import StagedTransfer
 from cachecomp.kernels.cuda import jobs, runtime
 from cachecomp.kernels.ops import CropResize
 from tests.gpu.standin import StandIn
-from tests.kernels.cpu.test_view import noise, pad_modes, reference, rows_of, view_of
+from tests.kernels.cpu.test_gather import crop_resize_of, noise, pad_modes, reference, rows_of
 from tests.support import TRAIN
 
 
-def check(gpu, images, view, channels_last=False):
-    cuda, rows, channels, size = gpu.cuda, rows_of(images), len(images[0]), tuple(view.window[0, 2:].tolist())
-    spans = jobs.box_rows(rows.addresses.view(np.int64), rows.shapes, view, channels)
+def check(gpu, images, crop_resize, channels_last=False):
+    cuda, rows, channels, size = gpu.cuda, rows_of(images), len(images[0]), tuple(crop_resize.window[0, 2:].tolist())
+    spans = jobs.box_rows(rows.addresses.view(np.int64), rows.shapes, crop_resize, channels)
     spans, bases = StagedTransfer(cuda).transfer(spans, [(0, len(images))])
-    call, *tables = jobs.view_jobs(spans, rows.shapes, view, None, [], size, channels_last)
+    call, *tables = jobs.crop_resize_jobs(spans, rows.shapes, crop_resize, None, [], size, channels_last)
     with cuda.side_stream():
         out = cuda.empty(
             (len(images), *size, channels) if channels_last else (len(images), channels, *size), torch.uint8
@@ -26,7 +26,7 @@ def check(gpu, images, view, channels_last=False):
         cuda.launch(call, len(images), out, next(bases), *(cuda.upload(cuda.pin(each)) for each in tables), 0)
     cuda.drain()
     result = out.permute(0, 3, 1, 2) if channels_last else out
-    np.testing.assert_array_equal(result.cpu(), [reference(image, view, i) for i, image in enumerate(images)])
+    np.testing.assert_array_equal(result.cpu(), [reference(image, crop_resize, i) for i, image in enumerate(images)])
 
 
 @settings(max_examples=30)
@@ -42,20 +42,20 @@ def test_crops_and_resizes_are_exactly_pillows(gpu, seed, pad_mode, filter):
         images.append(noise((channels, *(corner + box + margin)), rng.integers(100)))
         start = rng.integers(-9, size) if rng.random() < 0.8 else rng.integers(-90, 90, 2)
         samples.append(((*corner, *box), size, (*start, *shown), rng.random(2) < 0.4))
-    check(gpu, images, view_of(samples, pad_mode=pad_mode, filter=filter, exact=True), rng.random() < 0.5)
+    check(gpu, images, crop_resize_of(samples, pad_mode=pad_mode, filter=filter, exact=True), rng.random() < 0.5)
 
 
 @pytest.mark.parametrize(("shape", "size"), [((330, 3), (30, 4)), ((64, 8), (50, 7)), ((3, 330), (4, 30))])
 def test_the_two_passes_come_in_pillows_order(gpu, shape, size):
     sample = (0, 0, *shape), size, (0, 0, *size), (False, False)
-    check(gpu, [noise((1, *shape), 1)], view_of([sample], exact=True))
+    check(gpu, [noise((1, *shape), 1)], crop_resize_of([sample], exact=True))
 
 
 @pytest.mark.parametrize("box", [(-1, 0, 4, 4), (0, 1, 4, 4), (0, 0, 0, 4)])
 def test_a_box_outside_its_image_never_reaches_the_device(box):
-    view = CropResize(np.array([box]), np.array([(4, 4)]), np.array([(0, 0, 4, 4)]), np.zeros((1, 2), bool))
+    crop_resize = CropResize(np.array([box]), np.array([(4, 4)]), np.array([(0, 0, 4, 4)]), np.zeros((1, 2), bool))
     with pytest.raises(ValueError, match="inside the image"):
-        jobs.box_rows(np.array([4096]), np.array([(3, 4, 4)]), view, 3)
+        jobs.box_rows(np.array([4096]), np.array([(3, 4, 4)]), crop_resize, 3)
 
 
 @pytest.mark.parametrize(("channels", "length"), [(3, 8192 - 100), (3, 20_001), (1, 32768 - 3), (2, 1)])
@@ -117,7 +117,7 @@ def test_the_kernels_compile_and_load_wide_words_over_pcie(photo_cache, tmp_path
         (cachecomp.build(torch.utils.data.TensorDataset(torch.rand(4, 1024)), tmp_path), {}),
     ):
         list(cachecomp.DataLoader(cache, 64, device="cuda", placement="mapped", **options))
-    assert {call.name for call, _ in cuda.compiled} == {"fetch", "copy", "view"}
+    assert {call.name for call, _ in cuda.compiled} == {"fetch", "copy", "crop_resize"}
     for call, kernel in cuda.compiled:
         assert kernel.asm["cubin"]
         assert call.name != "fetch" or (

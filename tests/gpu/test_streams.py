@@ -59,7 +59,7 @@ def test_work_runs_ahead_but_a_lagging_consumer_does_not_fill_the_card(standin, 
     loader = cachecomp.DataLoader(photo_cache.with_transform(CROP), sampler=range(12), device="cuda")
     with standin.on(slow):
         for number, (images, _) in enumerate(loader, 1):
-            assert cuda.launches.count("view") == min(number + 1, 12)
+            assert cuda.launches.count("crop_resize") == min(number + 1, 12)
             standin.later(images)
             assert len(slow.queue) <= 7  # Three batches to wait for and to read, and the reading of a fourth.
 

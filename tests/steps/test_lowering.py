@@ -85,4 +85,4 @@ def test_so_is_a_step_on_another_kind_of_image(leaf, channels, step):
 def test_neighbouring_geometry_becomes_one_pass(steps):
     lowering = Lowering(flatten(v1.Compose(steps)), PIL, 3, None)
     work = lowering.lower(np.array([[3, 32, 40], [3, 50, 33]]), CounterRng(0, np.arange(2)))
-    assert len(lowering.batched) == len(steps) and work.view and not work.stages
+    assert len(lowering.batched) == len(steps) and work.crop_resize and not work.stages

@@ -15,7 +15,7 @@ from cachecomp.batch.outputs import Fetched, OutputLoop
 from cachecomp.batch.plan import PlannedOutput
 from cachecomp.batch.readahead import ReadAhead
 from cachecomp.batch.reader import BatchReader
-from cachecomp.kernels.cuda.jobs import Call, Spans, box_rows, copy_jobs, view_jobs, whole
+from cachecomp.kernels.cuda.jobs import Call, Spans, box_rows, copy_jobs, crop_resize_jobs, unchanged
 from cachecomp.kernels.cuda.runtime import Cuda
 from cachecomp.kernels.ops import Ints, Rows
 from cachecomp.steps.counter_rng import CounterRng
@@ -123,17 +123,17 @@ class CudaBackend:
     ) -> Queued:
         work = program.lowering.lower(rows.shapes, draws)
         channels, height, width = map(int, work.shape)
-        if work.stages:  # The host runs them and the last view, in uint8, and leaves the rest to the GPU.
+        if work.stages:  # The host runs them and the last CropResize, in uint8, and leaves the rest to the GPU.
             pixels, rows = program.run_in_uint8(rows, work, self.cuda.pinned)
-            view = whole(rows.shapes)
+            crop_resize = unchanged(rows.shapes)
             bases = transfer.upload(pixels, slices)
-            spans = box_rows(rows.addresses.view(np.int64) - pixels.data_ptr(), rows.shapes, view, channels)
+            spans = box_rows(rows.addresses.view(np.int64) - pixels.data_ptr(), rows.shapes, crop_resize, channels)
         else:
-            view = work.view or whole(rows.shapes)
-            spans = box_rows(rows.addresses.view(np.int64), rows.shapes, view, channels)
+            crop_resize = work.crop_resize or unchanged(rows.shapes)
+            spans = box_rows(rows.addresses.view(np.int64), rows.shapes, crop_resize, channels)
             spans, bases = transfer.transfer(spans, slices)
-        call, jobs, taps, table = view_jobs(
-            spans, rows.shapes, view, work.conversion, work.erases, (height, width), program.channels_last
+        call, jobs, taps, table = crop_resize_jobs(
+            spans, rows.shapes, crop_resize, work.conversion, work.erases, (height, width), program.channels_last
         )
         tables = [self.cuda.pin(jobs), self.cuda.pin(taps), self.cuda.pin(table).view(program.lowering.dtype)]
         shape = (height, width, channels) if program.channels_last else (channels, height, width)

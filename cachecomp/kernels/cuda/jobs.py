@@ -75,7 +75,7 @@ def copy_jobs(starts: Ints, size: int) -> tuple[Call, Ints]:
     return Call("copy", constants, -(-size // width), rows), starts // align
 
 
-def whole(shapes: Ints) -> CropResize:
+def unchanged(shapes: Ints) -> CropResize:
     """Return the CropResize that leaves images of these shapes as they are."""
     size = shapes[:, 1:].copy()
     box = np.concatenate([np.zeros_like(size), size], axis=1)
@@ -97,7 +97,7 @@ def box_rows(addresses: Ints, shapes: Ints, crop_resize: CropResize, channels: i
     return Spans(spans[0], spans[1], spans[2], channels)
 
 
-def view_jobs(
+def crop_resize_jobs(
     spans: Spans, shapes: Ints, crop_resize: CropResize, conversion: Conversion | None, erases: Sequence[Erase],
     size: tuple[int, int], channels_last: bool,
 ) -> tuple[Call, Ints, NDArray[np.int32], NDArray[Any]]:  # fmt: skip
@@ -126,7 +126,7 @@ def view_jobs(
         "PAD": PAD_MODES[crop_resize.pad_mode], "ERASES": len(erases), "ENTRIES": table.shape[1],
         "NOISY": int(any(erase.values.shape[1] > 1 for erase in erases)), "ROWS": _TILE[0], "COLUMNS": _TILE[1],
     }  # fmt: skip
-    return Call("view", constants, -(-height // _TILE[0]) * -(-width // _TILE[1])), jobs, taps, table
+    return Call("crop_resize", constants, -(-height // _TILE[0]) * -(-width // _TILE[1])), jobs, taps, table
 
 
 def _power_of_two(least: int) -> int:

@@ -119,7 +119,7 @@ def _erased(entry, erase, channel, y, x, NOISY: tl.constexpr):
 
 # Wide stores would spread each warp's loads over several rows, so the alignment of `out` is kept from the compiler.
 @triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["out"])
-def view(
+def crop_resize(
     out, base, jobs, taps, table, first,
     CHANNELS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, CHANNELS_LAST: tl.constexpr,
     RESIZE: tl.constexpr,

@@ -34,8 +34,8 @@ class BatchedTransform:
         if self.v1 and spec.kind == "Image":  # v1 returns plain tensors.
             spec.kind = "tensor"
         self.prepare(spec)
-        self.rows = slice(spec.rows, spec.rows + self.draws)
-        spec.rows += self.draws
+        self.rows = slice(spec.draws, spec.draws + self.draws)
+        spec.draws += self.draws
 
     def prepare(self, spec: ImageSpec) -> None:
         """Check the arguments against the image, and advance `spec` past the step; or raise Unsupported."""

@@ -33,7 +33,7 @@ _NEAREST_PIXEL = Tolerance(0, 0, outliers=0.01)
 _ANY_VALUES = Tolerance(math.inf, math.inf)
 
 
-class Example(NamedTuple):
+class CheckCase(NamedTuple):
     """A step, and the call to torchvision's functional interface that its result is compared with."""
 
     step: str  # The name of a torchvision step, whose random numbers will all be 0,
@@ -44,23 +44,23 @@ class Example(NamedTuple):
     size: tuple[int, int] = (37, 46)  # Of the image.
 
 
-def examples_of(operation: Operation) -> list[Example]:
+def cases_for(operation: Operation) -> list[CheckCase]:
     """Return the cases that check an operation."""
     match operation.name:
         case "flip":
             return [
-                Example("RandomHorizontalFlip", {"p": 1}, "hflip", (), _EXACT),
-                Example("RandomVerticalFlip", {"p": 1}, "vflip", (), _EXACT),
+                CheckCase("RandomHorizontalFlip", {"p": 1}, "hflip", (), _EXACT),
+                CheckCase("RandomVerticalFlip", {"p": 1}, "vflip", (), _EXACT),
             ]
         case "pad":
             args = {"padding": [1, 2, 3, 4], "fill": 1, "padding_mode": operation.mode}
-            return [Example("Pad", args, "pad", tuple(args.values()), _EXACT)]
+            return [CheckCase("Pad", args, "pad", tuple(args.values()), _EXACT)]
         case "crop":
             args = {"size": [9, 12], "padding": None, "pad_if_needed": False}
-            return [Example("RandomCrop", args, "crop", (0, 0, 9, 12), _EXACT)]
+            return [CheckCase("RandomCrop", args, "crop", (0, 0, 9, 12), _EXACT)]
         case "centre crop":  # Each way of rounding an odd margin, in a crop and in the padding of a small image.
             sizes = [32, 43], [34, 41], [40, 51], [42, 49]
-            return [Example("CenterCrop", {"size": size}, "center_crop", (size,), _EXACT) for size in sizes]
+            return [CheckCase("CenterCrop", {"size": size}, "center_crop", (size,), _EXACT) for size in sizes]
         case "resize":
             return _resizes(operation)
         case "output size":
@@ -74,11 +74,11 @@ def examples_of(operation: Operation) -> list[Example]:
             return _warps(operation)
         case "blur":
             args = {"kernel_size": [5, 7], "sigma": [1.3, 1.3]}
-            return [Example("GaussianBlur", args, "gaussian_blur", tuple(args.values()), _CLOSE)]
+            return [CheckCase("GaussianBlur", args, "gaussian_blur", tuple(args.values()), _CLOSE)]
     return _colours(operation)
 
 
-def _resizes(operation: Operation) -> list[Example]:
+def _resizes(operation: Operation) -> list[CheckCase]:
     tolerance = _EXACT if operation.exact or operation.mode == "nearest" else _CLOSE
     sizes = [((37, 46), [20, 29]), ((37, 46), [50, 61]), ((90, 70), [11, 13])]
     if operation.exact:  # Pillow chooses by the shape which side it resizes first, and rounds in between.
@@ -88,50 +88,52 @@ def _resizes(operation: Operation) -> list[Example]:
 
 def _resize(
     operation: Operation, size: tuple[int, int], target: list[int], longest: int | None, tolerance: Tolerance
-) -> Example:
+) -> CheckCase:
     args = {"size": target, "interpolation": operation.mode, "max_size": longest, "antialias": True}
-    return Example("Resize", args, "resize", (target, _PILLOW_FILTERS[operation.mode], longest, True), tolerance, size)
+    return CheckCase(
+        "Resize", args, "resize", (target, _PILLOW_FILTERS[operation.mode], longest, True), tolerance, size
+    )
 
 
-def _warps(operation: Operation) -> list[Example]:
+def _warps(operation: Operation) -> list[CheckCase]:
     tolerance = _NEAREST_PIXEL if operation.mode == "nearest" else _CLOSE
     filter = _PILLOW_FILTERS[operation.mode]
-    examples = []
+    cases = []
     # Tensors meet the edge in another way when there is no fill. PIL images alone may expand.
     other_edge = (0, True) if operation.backend == "pil" else (None, False)
     for fill, expand in ((1, False), other_edge):
         args = {"degrees": [17, 17], "interpolation": operation.mode, "expand": expand, "center": None, "fill": fill}
         if expand:
             args["degrees"] = [17, 18]
-        examples.append(Example("RandomRotation", args, "rotate", (17, filter, expand, None, fill), tolerance))
+        cases.append(CheckCase("RandomRotation", args, "rotate", (17, filter, expand, None, fill), tolerance))
     args = {"degrees": [17, 17], "translate": [0.1, 0.2], "scale": [1.1, 1.1], "shear": [7, 7, -4, -4]}
     args |= {"interpolation": operation.mode, "center": None, "fill": 1}
-    return [*examples, Example("RandomAffine", args, "affine", (17, [-5, -7], 1.1, [7, -4], filter, 1), tolerance)]
+    return [*cases, CheckCase("RandomAffine", args, "affine", (17, [-5, -7], 1.1, [7, -4], filter, 1), tolerance)]
 
 
-def _colours(operation: Operation) -> list[Example]:
+def _colours(operation: Operation) -> list[CheckCase]:
     name = operation.name
     match name:
         case "brightness" | "contrast" | "saturation" | "hue":
             amounts = (-0.21, 0.33) if name == "hue" else (0.63, 1.37)
             unused = dict.fromkeys(("brightness", "contrast", "saturation", "hue"))
             return [
-                Example("ColorJitter", unused | {name: [amount, amount]}, f"adjust_{name}", (amount,), _CLOSE)
+                CheckCase("ColorJitter", unused | {name: [amount, amount]}, f"adjust_{name}", (amount,), _CLOSE)
                 for amount in amounts
             ]
         case "sharpness":
             args: dict[str, Any] = {"sharpness_factor": 1.37, "p": 1}
-            return [Example("RandomAdjustSharpness", args, "adjust_sharpness", (1.37,), _CLOSE)]
+            return [CheckCase("RandomAdjustSharpness", args, "adjust_sharpness", (1.37,), _CLOSE)]
         case "grey":
             tolerance = _EXACT if operation.exact else _CLOSE
-            return [Example("Grayscale", {"num_output_channels": 1}, "rgb_to_grayscale", (), tolerance)]
+            return [CheckCase("Grayscale", {"num_output_channels": 1}, "rgb_to_grayscale", (), tolerance)]
         case "posterize":
             tolerance = Tolerance(1, 1) if operation.backend == "float" else _EXACT  # Eighths fall between levels.
-            return [Example("RandomPosterize", {"bits": 3, "p": 1}, "posterize", (3,), tolerance)]
+            return [CheckCase("RandomPosterize", {"bits": 3, "p": 1}, "posterize", (3,), tolerance)]
         case "solarize":
             threshold = 0.3 if operation.backend == "float" else 77
             return [
-                Example("RandomSolarize", {"threshold": threshold, "p": 1}, "solarize", (threshold,), _CLOSE),
-                Example("RandomInvert", {"p": 1}, "invert", (), _CLOSE),
+                CheckCase("RandomSolarize", {"threshold": threshold, "p": 1}, "solarize", (threshold,), _CLOSE),
+                CheckCase("RandomInvert", {"p": 1}, "invert", (), _CLOSE),
             ]
-    return [Example(f"Random{name.title()}", {"p": 1}, name, (), _CLOSE)]  # autocontrast and equalize
+    return [CheckCase(f"Random{name.title()}", {"p": 1}, name, (), _CLOSE)]  # autocontrast and equalize

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cachecomp.kernels.cpu import convert
-from cachecomp.kernels.cpu import view as kernels
-from cachecomp.kernels.cpu.view import gather
+from cachecomp.kernels.cpu import gather as kernels
+from cachecomp.kernels.cpu.gather import gather
 from cachecomp.kernels.ops import Conversion, CropResize, Rows
 
 MEAN, STD = (0.485, 0.456, 0.406, 0.5), (0.229, 0.224, 0.225, 0.5)
@@ -52,25 +52,29 @@ def conversion_of(dtype, channels=3, divide=True, mean=MEAN, std=STD):
     return Conversion(table.numpy(), dtype, wide.numpy(), divide, 1 / 255, mean.numpy(), std.numpy())
 
 
-def view_of(samples, **options):
+def crop_resize_of(samples, **options):
     box, size, window, flip = (np.array(part) for part in zip(*samples, strict=True))
     return CropResize(box, size, window, flip, fill=FILL, **options)
 
 
-def reference(image, view, i):
-    (top, left, height, width), size, (y, x, rows, columns) = view.box[i].tolist(), view.size[i], view.window[i]
+def reference(image, crop_resize, i):
+    (top, left, height, width), size, (y, x, rows, columns) = (
+        crop_resize.box[i].tolist(),
+        crop_resize.size[i],
+        crop_resize.window[i],
+    )
     pads = [(max(0, -y), max(0, y + rows - size[0])), (max(0, -x), max(0, x + columns - size[1]))]
     planes = []
     for plane, fill in zip(image, FILL, strict=False):
         box = Image.fromarray(plane).crop((left, top, left + width, top + height))
-        resized = np.asarray(box.resize(size[::-1].tolist(), Image.Resampling[view.filter.upper()]))
-        options = {"constant_values": fill} if view.pad_mode == "constant" else {}
-        planes.append(np.pad(resized, pads, view.pad_mode, **options)[max(y, 0) :, max(x, 0) :][:rows, :columns])
-    return np.flip(np.stack(planes), [axis + 1 for axis in range(2) if view.flip[i, axis]])
+        resized = np.asarray(box.resize(size[::-1].tolist(), Image.Resampling[crop_resize.filter.upper()]))
+        options = {"constant_values": fill} if crop_resize.pad_mode == "constant" else {}
+        planes.append(np.pad(resized, pads, crop_resize.pad_mode, **options)[max(y, 0) :, max(x, 0) :][:rows, :columns])
+    return np.flip(np.stack(planes), [axis + 1 for axis in range(2) if crop_resize.flip[i, axis]])
 
 
-def check(images, view, conversion=None, channels_last=False, tolerance=0):
-    expected = [image if view is None else reference(image, view, i) for i, image in enumerate(images)]
+def check(images, crop_resize, conversion=None, channels_last=False, tolerance=0):
+    expected = [image if crop_resize is None else reference(image, crop_resize, i) for i, image in enumerate(images)]
     shapes = [image.shape for image in expected]
     if conversion:
         expected = [np.take_along_axis(conversion.table[:, None], image.astype(int), 2) for image in expected]
@@ -79,7 +83,7 @@ def check(images, view, conversion=None, channels_last=False, tolerance=0):
     for at_end in (False, True):
         results = [fenced(np.full(image.shape, 99, image.dtype), at_end) for image in expected]
         sources = rows_of([fenced(image, at_end) for image in images])
-        gather(sources, view, rows_of(results, shapes), conversion, channels_last)
+        gather(sources, crop_resize, rows_of(results, shapes), conversion, channels_last)
         for result, wanted in zip(results, expected, strict=True):
             if tolerance:
                 assert np.abs(result.astype(int) - wanted).max() <= tolerance
@@ -110,14 +114,14 @@ pad_modes = st.sampled_from(["constant", "edge", "reflect", "symmetric"])
 
 @given(batches(resize=False), pad_modes, st.booleans())
 def test_crops_pads_and_flips_are_numpys(batch, pad_mode, channels_last):
-    check(batch[0], view_of(batch[1], pad_mode=pad_mode), channels_last=channels_last)
+    check(batch[0], crop_resize_of(batch[1], pad_mode=pad_mode), channels_last=channels_last)
 
 
 @settings(max_examples=150)
 @given(batches(resize=True), pad_modes, st.sampled_from(["nearest", "bilinear", "bicubic"]), st.booleans())
 def test_resizing_is_pillows(batch, pad_mode, filter, exact):
-    view = view_of(batch[1], pad_mode=pad_mode, filter=filter, exact=exact)
-    check(batch[0], view, tolerance=0 if exact or filter == "nearest" else 2)
+    crop_resize = crop_resize_of(batch[1], pad_mode=pad_mode, filter=filter, exact=exact)
+    check(batch[0], crop_resize, tolerance=0 if exact or filter == "nearest" else 2)
 
 
 @pytest.mark.parametrize("exact", [True, False])
@@ -126,26 +130,26 @@ def test_resizing_is_pillows(batch, pad_mode, filter, exact):
     [((3000, 9), (50, 40)), ((9, 3000), (40, 50)), ((600, 600), (1, 1)), ((1, 1), (300, 300)), ((770, 760), (65, 65))],
 )
 def test_extreme_scales_are_pillows(shape, size, exact):
-    view = view_of([((0, 0, *shape), size, (0, 0, *size), (False, False))] * 2, exact=exact)
-    check([noise((1, *shape), seed) for seed in range(2)], view, tolerance=0 if exact else 2)
+    crop_resize = crop_resize_of([((0, 0, *shape), size, (0, 0, *size), (False, False))] * 2, exact=exact)
+    check([noise((1, *shape), seed) for seed in range(2)], crop_resize, tolerance=0 if exact else 2)
 
 
 def test_inexact_resizing_keeps_flat_colours():
     images = [np.full((1, 90, 333), level, np.uint8) for level in (0, 1, 128, 254, 255)]
-    check(images, view_of([((0, 0, 90, 333), (120, 31), (0, 0, 120, 31), (False, False))] * 5))
+    check(images, crop_resize_of([((0, 0, 90, 333), (120, 31), (0, 0, 120, 31), (False, False))] * 5))
 
 
 @pytest.mark.parametrize("filter", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("side", [64, 224, 390])
 def test_inexact_resizing_keeps_the_brightness(filter, side):
-    view = view_of([((0, 0, 300, 300), (side, side), (0, 0, side, side), (False, False))], filter=filter)
+    crop_resize = crop_resize_of([((0, 0, 300, 300), (side, side), (0, 0, side, side), (False, False))], filter=filter)
     image, result = noise((1, 300, 300), 1), np.zeros((1, side, side), np.uint8)
-    gather(rows_of([image]), view, rows_of([result]))
-    assert abs(result.mean() - reference(image, view, 0).mean()) < 0.05
+    gather(rows_of([image]), crop_resize, rows_of([result]))
+    assert abs(result.mean() - reference(image, crop_resize, 0).mean()) < 0.05
 
 
 def test_a_window_wider_than_a_band():
-    check([noise((2, 3, 5000))], view_of([((0, 0, 3, 5000), (3, 5000), (-1, -7, 5, 5100), (True, True))]))
+    check([noise((2, 3, 5000))], crop_resize_of([((0, 0, 3, 5000), (3, 5000), (-1, -7, 5, 5100), (True, True))]))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -162,8 +166,8 @@ def test_conversion_gives_the_tables_bits(dtype, channels_last, stream, monkeypa
 
 
 def test_conversion_follows_a_crop_and_resize():
-    view = view_of([((3, 4, 90, 80), (90, 80), (-4, 2, 96, 96), (False, True))])
-    check([noise((3, 100, 100), 1)], view, conversion_of("float32"))
+    crop_resize = crop_resize_of([((3, 4, 90, 80), (90, 80), (-4, 2, 96, 96), (False, True))])
+    check([noise((3, 100, 100), 1)], crop_resize, conversion_of("float32"))
 
 
 def test_a_table_that_no_formula_gives_is_looked_up():
@@ -194,7 +198,9 @@ def test_bad_geometry_is_refused_before_any_write(box, size, window, cause):
     good = ((0, 0, 8, 8), (8, 8), (0, 0, 8, 8), (False, False))
     out = np.zeros((2, 3, 8, 8), np.uint8)
     with pytest.raises(ValueError, match=f"sample 1.*{cause}"):
-        gather(rows_of([noise((3, 8, 8))] * 2), view_of([good, (box, size, window, good[3])]), rows_of(list(out)))
+        gather(
+            rows_of([noise((3, 8, 8))] * 2), crop_resize_of([good, (box, size, window, good[3])]), rows_of(list(out))
+        )
     assert not out.any()
 
 

@@ -75,7 +75,7 @@ def gather(
         method = resizing(crop_resize.filter, bool(crop_resize.exact)) if resizes else None
         fill = int.from_bytes(bytes(map(int, crop_resize.fill[:4])), "little")
         mode = PAD_MODES[crop_resize.pad_mode]
-        done = _gather_views(sources, shapes, targets, geometry, method, mode, fill, interleave, formula, stream)
+        done = _gather_cropped(sources, shapes, targets, geometry, method, mode, fill, interleave, formula, stream)
     if not done:
         raise MemoryError("No memory for the scratch of a gather.")
 
@@ -172,7 +172,7 @@ def _window_axis(geometry: Geometry, i: int, axis: int, mode: int) -> tuple[Wind
 
 
 @no_alloc_kernel
-def _gather_views(
+def _gather_cropped(
     sources: Addresses,
     shapes: Ints,
     targets: Addresses,
