@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["BlockShuffleSampler", "Cache", "CacheError", "DataLoader", "build", "cached", "open"]
 
 # Imported on first use, so that the command line and build workers start without torch.
-_HOMES = {
+_MODULES = {
     "BlockShuffleSampler": "loader.samplers",
     "Cache": "cache",
     "DataLoader": "loader.dataloader",
@@ -27,9 +27,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'cachecomp' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"cachecomp.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"cachecomp.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -1,11 +1,11 @@
 """A built cache, as a torch Dataset."""
 
 import copy
-import dataclasses
 import functools
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -14,19 +14,19 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from cachecomp.batch.buffers import BufferPool
+from cachecomp.batch.columns import Columns
 from cachecomp.batch.indices import as_indices, in_range, out_of_range
-from cachecomp.batch.reader import BatchReader, Columns
-from cachecomp.errors import CacheError, suggest
+from cachecomp.batch.plan import StoredSchema, plan_reads
+from cachecomp.batch.reader import BatchReader
 from cachecomp.kernels.ops import Ints
 from cachecomp.steps.counter_rng import CounterRng
+from cachecomp.steps.edits import EditTracker
 from cachecomp.steps.pipeline import Origin, Pipeline
-from cachecomp.steps.snapshot import AttributeSnapshot
-from cachecomp.steps.tracking import TrackedPipeline, check_order
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location, location
 from cachecomp.store.pull import open_generation
 from cachecomp.store.readonly import ReadOnlyList
-from cachecomp.store.structure import Group, builder, field_names, member_node
+from cachecomp.store.structure import builder
 
 if TYPE_CHECKING:  # With a default, a plain `Cache` means `Cache[Any]` to strict type checkers.
     import typing_extensions
@@ -41,6 +41,17 @@ _ASSIGNABLE = ("transform", "target_transform", *_NAMES_OF_CLASSES)
 _PRIVATE_DATA = ("_labels", "_targets", "_samples", "_data", "_images", "_image_files", "_transform", "_transforms")
 
 
+@dataclass(frozen=True, slots=True)
+class _Reading:
+    """A reader, the pipelines that it was made for, and what each sample needs to know of its plan."""
+
+    pipelines: tuple[Pipeline, ...]
+    reader: BatchReader
+    has_programs: bool
+    has_python_steps: bool
+    random: bool
+
+
 class Cache(Dataset[Sample]):
     """One split of a cache. Get one from `cachecomp.build` or `cachecomp.open`.
 
@@ -48,14 +59,15 @@ class Cache(Dataset[Sample]):
     """
 
     def __init__(self, generation: Generation, pipelines: Sequence[Pipeline] | None = None) -> None:
-        self._generation, self._manifest = generation, generation.manifest
-        self._fields, self._extras = generation.fields, generation.extras  # A damaged cache is refused here.
+        self._generation = generation
+        self._manifest = generation.manifest
+        self._fields = generation.fields  # A damaged cache is refused here.
+        self._extras = generation.extras
         self._buffers = BufferPool(max_free=2)
-        self._fitted_snapshot: AttributeSnapshot | None = None
-        self._latest_reader: BatchReader | None = None
         if pipelines is None:
             pipelines = list(map(Pipeline.of, self._manifest.pipelines))
-        self._track([self._tracked_pipeline(each) for each in pipelines])
+        self._edits = EditTracker(self._manifest, pipelines)
+        self._latest: _Reading | None = None
 
     def __len__(self) -> int:
         return self._manifest.rows
@@ -70,76 +82,52 @@ class Cache(Dataset[Sample]):
         rows = self._manifest.rows
         if not -rows <= index < rows:
             raise out_of_range(index, rows)
-        reader = self._reader
-        if reader.programs:
-            return reader.samples(self._gather(reader, np.array([index % rows])))[0]
+        reading = self._reading()
+        if reading.has_programs:
+            return reading.reader.samples(self._gather(reading, np.array([index % rows])))[0]
         sample = self._stored_sample(index % rows)
-        return reader.finish(sample) if reader.per_sample else sample
+        return reading.reader.finish(sample) if reading.has_python_steps else sample
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """The samples of one batch, as torch's DataLoader asks for them."""
+        """Gives the samples of one batch, as torch's DataLoader asks for them."""
         if len(indices) == 1 and type(indices[0]) is int:
             return [self[indices[0]]]
-        reader = self._reader
-        return reader.samples(self._gather(reader, self._indices(indices)))
+        reading = self._reading()
+        return reading.reader.samples(self._gather(reading, self._indices(indices)))
 
     def _batch(self, indices: Ints) -> Any:
-        reader = self._reader
-        return reader.batch(self._gather(reader, indices))
+        reading = self._reading()
+        return reading.reader.batch(self._gather(reading, indices))
 
     def _indices(self, given: Any) -> Ints:
         if getattr(given, "dtype", None) in (torch.bool, np.dtype(bool)) and tuple(given.shape) == (len(self),):
             given = np.flatnonzero(np.asarray(given))
         return in_range(as_indices(given), len(self))
 
-    def _gather(self, reader: BatchReader, indices: Ints) -> Columns:
+    def _gather(self, reading: _Reading, indices: Ints) -> Columns:
         # Outside our loader, randomness comes from torch's global generator, as it did for the original dataset.
-        seed = int(torch.randint(2**63 - 1, (), device="cpu")) if reader.random else 0
-        return reader.gather(indices, CounterRng(seed, np.arange(len(indices))), self._buffers.allocate)
+        seed = int(torch.randint(2**63 - 1, (), device="cpu")) if reading.random else 0
+        return reading.reader.gather(indices, CounterRng(seed, np.arange(len(indices))), self._buffers.allocate)
 
-    @property
-    def _reader(self) -> BatchReader:
-        """A reader for the transforms as they are now."""
-        if self._editable or self._fitted_snapshot:
-            self._update()
-        if self._latest_reader is None:
-            self._latest_reader = BatchReader([self._generation], self._latest_pipelines)
-        return self._latest_reader
+    def _reading(self) -> _Reading:
+        """Gives a reader for the transforms as they are now."""
+        pipelines = self._edits.current()
+        if self._latest is None or self._latest.pipelines is not pipelines:
+            plan = plan_reads(StoredSchema.of(self._manifest), pipelines)
+            reader = BatchReader([self._generation], plan)
+            self._latest = _Reading(pipelines, reader, plan.has_programs, bool(plan.python_steps), plan.random)
+        return self._latest
 
     @property
     def _pipelines(self) -> tuple[Pipeline, ...]:
-        """The pipelines as they are now. It is the same tuple for as long as nothing is edited."""
-        self._update(thorough=True)
-        return self._latest_pipelines
-
-    def _update(self, thorough: bool = False) -> None:
-        if self._fitted_snapshot and self._fitted_snapshot.differs(thorough):
-            raise CacheError("`fitted` was edited, which cannot change the stored rows. Edit a deep copy of it.")
-        for tracked in self._editable:
-            if tracked.update(thorough):
-                self._edited = True
-        if self._edited:
-            self._track(self._tracked)
-
-    def _track(self, tracked: list[TrackedPipeline]) -> None:
-        pipelines = tuple(each.pipeline for each in tracked)
-        check_order(pipelines)
-        self._tracked, self._editable = tracked, [each for each in tracked if each.can_change]
-        self._latest_pipelines = pipelines
-        self._latest_reader = None
-        self._edited = False
-
-    def _tracked_pipeline(self, pipeline: Pipeline) -> TrackedPipeline:
-        sample = self._manifest.sample
-        names = field_names(member_node(sample, pipeline.members[0] if pipeline.members else None) or sample)
-        return TrackedPipeline(pipeline, on_pil=all(self._fields[name].leaf.kind == "pil" for name in names))
+        return self._edits.current(thorough=True)
 
     @functools.cached_property
     def _stored_sample(self) -> Callable[[int], Any]:
         return builder(self._manifest.sample, lambda name: self._fields[name].value_reader())
 
     def with_transform(self, transform: Any) -> "Cache[Any]":
-        """The same stored rows under another whole pipeline, which must begin with the cached steps."""
+        """Gives the same stored rows under another whole pipeline, which must begin with the cached steps."""
         other = copy.copy(self)
         other.transform = transform
         return other
@@ -147,43 +135,20 @@ class Cache(Dataset[Sample]):
     @property
     def transform(self) -> Any:
         """The whole pipeline, cached steps included. Edits to its live steps take effect, as does assigning it."""
-        return self._whole([each for each in self._tracked if each.pipeline.primary])
+        return self._edits.transform()
 
     @transform.setter
     def transform(self, transform: Any) -> None:
-        sample, tracked = self._manifest.sample, list(self._tracked)
-        if not isinstance(transform, Mapping):
-            self._track([each.replaced(transform) if each.pipeline.primary else each for each in tracked])
-            return
-        for key, given in transform.items():
-            if member_node(sample, key) is None:
-                keys = sample.member_keys if isinstance(sample, Group) else ()
-                raise CacheError(f"The samples have no member {key!r} to transform. {suggest(key, keys)}")
-            if all(each.pipeline.members != (key,) for each in tracked):
-                tracked.append(self._tracked_pipeline(Pipeline((key,))))
-            tracked = [each.replaced(given) if each.pipeline.members == (key,) else each for each in tracked]
-        self._track(tracked)
+        self._edits.assign(transform)
 
     @property
     def target_transform(self) -> Any:
         """The whole pipeline of each sample's second member."""
-        return self._whole([e for e in self._tracked if e.pipeline.members == (1,) and not e.pipeline.primary])
+        return self._edits.target_transform()
 
     @target_transform.setter
     def target_transform(self, transform: Any) -> None:
         self.transform = {1: transform}
-
-    def _whole(self, chosen: list[TrackedPipeline]) -> Any:
-        """One transform through which the chosen pipelines, which are alike, can be edited."""
-        if not chosen or len(chosen[0].origin.transforms) == 1:
-            return chosen[0].whole() if chosen else None
-        self._update()
-        if (whole := chosen[0].whole()) is not None:
-            steps = chosen[0].pipeline.cached, chosen[0].pipeline.live
-            alike = [each for each in chosen if (each.pipeline.cached, each.pipeline.live) == steps]
-            self._tracked = [each.through(whole) if each in alike else each for each in self._tracked]
-            self._editable = [each for each in self._tracked if each.can_change]
-        return whole
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuses attributes that the original dataset may have made its samples from."""
@@ -203,10 +168,12 @@ class Cache(Dataset[Sample]):
 
     @functools.cached_property
     def classes(self) -> list[Any] | None:
+        """The name of each class, by its label."""
         return copy.copy(self._manifest.classes)
 
     @functools.cached_property
     def class_to_idx(self) -> dict[Any, int] | None:
+        """The label of each class, by its name."""
         return None if self._manifest.class_to_idx is None else dict(self._manifest.class_to_idx)
 
     @functools.cached_property
@@ -226,7 +193,7 @@ class Cache(Dataset[Sample]):
         if "source_indices" in self._extras:
             indices = np.array(self._extras["source_indices"].whole().data, np.int64)
         else:
-            skipped = [each.index for each in self._manifest.skipped]
+            skipped = [sample.index for sample in self._manifest.skipped]
             indices = np.delete(np.arange(len(self) + len(skipped)), skipped)
         indices.flags.writeable = False
         return indices
@@ -236,30 +203,37 @@ class Cache(Dataset[Sample]):
         """For each field of a table, its statistics and vocabularies."""
         # Plain data, because it is saved in checkpoints that `torch.load` must accept. An edit shows on the next read.
         fitted = copy.deepcopy(self._manifest.fitted)
-        self._fitted_snapshot = AttributeSnapshot([fitted], enters=lambda value: False, quick_containers=16)
+        self._edits.guard_fitted(fitted)
         return fitted
 
     def __copy__(self) -> "Cache[Sample]":
         other = object.__new__(type(self))
         vars(other).update(vars(self))
-        other._tracked = list(map(copy.copy, self._tracked))  # Each cache must notice an edit for itself.
-        other._editable = [each for each in other._tracked if each.can_change]
+        other._edits = copy.copy(self._edits)
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pipelines = [pipeline.without_cached_code() for pipeline in self._pipelines]
-        origins = [each.portable_origin() for each in self._tracked]
+        pipelines, origins = self._edits.portable()
         names = {name: value for name, value in vars(self).items() if name in _NAMES_OF_CLASSES}
         return _reopen, (os.fspath(self.path), self._manifest.generation, pipelines), (origins, names)
 
     def __setstate__(self, state: tuple[list[Origin], dict[str, Any]]) -> None:
         origins, names = state
-        pairs = zip(self._latest_pipelines, origins, strict=True)
-        self._track([self._tracked_pipeline(dataclasses.replace(each, origin=origin)) for each, origin in pairs])
+        self._edits.follow(origins)
         vars(self).update(names)
 
     def __repr__(self) -> str:
         return f"Cache({os.fspath(self.path)!r}, {len(self)} samples)"
+
+
+def generation_of(cache: Cache) -> Generation:
+    """Gives the package's other modules the files that a cache reads, which are no part of its public surface."""
+    return cache._generation
+
+
+def pipelines_of(cache: Cache) -> tuple[Pipeline, ...]:
+    """Gives a cache's pipelines, after a thorough check for edits: the same tuple for as long as there are none."""
+    return cache._pipelines
 
 
 def _no_effect(action: str, name: str) -> AttributeError:

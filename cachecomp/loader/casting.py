@@ -22,14 +22,21 @@ class _NoImage(Exception):
 
 @dataclass(frozen=True)
 class Cast:
+    """Applies `dtype` and `memory_format` to a batch. What a kernel wrote in that form is not copied again."""
+
     dtype: Dtypes
     memory_format: torch.memory_format | None
     images: tuple[Key | None, ...] = ()  # As `image_keys` gives them.
     own_collate: bool = False  # The batch need not be laid out as the samples are.
     batched: bool = True
 
+    @property
+    def has_work(self) -> bool:
+        """Whether a dtype or a memory format was asked for."""
+        return bool(self.dtype or self.memory_format)
+
     def fused_dtypes(self) -> dict[Key | None, torch.dtype]:
-        """The members that a kernel may write in their final dtype, which leaves nothing to do for them here."""
+        """Gives the members that a kernel may write in their final dtype, which leaves nothing to do for them here."""
         if self.own_collate or not self.batched or self.dtype is None:
             return {}
         if isinstance(self.dtype, Mapping):
@@ -37,14 +44,14 @@ class Cast:
         return dict.fromkeys(self.images, self.dtype)
 
     def fused_channels_last(self) -> tuple[Key | None, ...]:
-        """The members that a kernel may write with their channels last."""
+        """Gives the members that a kernel may write with their channels last."""
         fused = self.memory_format == torch.channels_last and self.batched and not self.own_collate
         return self.images if fused else ()
 
     def __call__(self, batch: Any) -> Any:
         if self.own_collate and _is_list_of_samples(batch):
-            each_sample = Cast(self.dtype, self.memory_format, self.images)
-            return [each_sample(sample) for sample in batch]
+            cast_sample = Cast(self.dtype, self.memory_format, self.images)
+            return [cast_sample(sample) for sample in batch]
         if isinstance(self.dtype, Mapping):
             batch = _cast_named(batch, self.dtype)
         elif self.dtype:
@@ -76,6 +83,7 @@ class Cast:
         return tensor.contiguous(memory_format=self.memory_format or torch.contiguous_format)
 
     def _map_inputs(self, batch: Any, change: Change) -> Any:
+        """Applies `change` to the tensors of the model's input."""
         members = members_of(batch)
         if not members or None in self.images:
             return _map_within(batch, change)
@@ -87,7 +95,7 @@ class Cast:
 
 
 def _guess_inputs(batch: Any, members: dict[Any, Any], has_image: bool) -> list[Any]:
-    """The keys of the input, where the schema does not tell them. It may still tell that there is an image."""
+    """Picks the keys of the input, where the schema does not tell them. It may still tell that there is an image."""
     in_colour = [key for key, member in members.items() if _looks_like_images(member) and member.shape[-3] == 3]
     if isinstance(batch, Mapping):
         if named := [key for key in members if key in IMAGE_NAMES]:
@@ -116,7 +124,8 @@ def _map_within(member: Any, change: Change) -> Any:
 
 
 def _cast_named(batch: Any, dtypes: Mapping[Key, torch.dtype]) -> Any:
-    members, changed = members_of(batch), {}
+    members = members_of(batch)
+    changed = {}
     for key, dtype in dtypes.items():
         if key not in members:
             raise ValueError(f"dtype names the member {key!r}, which the batch lacks. {suggest(key, members)}")
@@ -138,13 +147,13 @@ def _is_list_of_samples(batch: Any) -> bool:
     """Whether a `collate_fn` has left the samples as they were, as `list` does."""
     if type(batch) is not list or not batch:
         return False
-    if all(isinstance(each, Mapping) for each in batch):
-        return all(each.keys() == batch[0].keys() for each in batch)
-    if not all(isinstance(each, tuple | list) for each in batch):
+    if all(isinstance(sample, Mapping) for sample in batch):
+        return all(sample.keys() == batch[0].keys() for sample in batch)
+    if not all(isinstance(sample, tuple | list) for sample in batch):
         return False
     # Unlike the rows of `zip(*samples)`, samples are alike in the kinds of their members.
-    kinds = [[(type(member), getattr(member, "ndim", None)) for member in each] for each in batch]
-    return all(each == kinds[0] for each in kinds) and (len(batch) != 2 or len(set(kinds[0])) > 1)
+    kinds = [[(type(member), getattr(member, "ndim", None)) for member in sample] for sample in batch]
+    return all(kind == kinds[0] for kind in kinds) and (len(batch) != 2 or len(set(kinds[0])) > 1)
 
 
 def _looks_like_images(value: Any) -> bool:

@@ -29,7 +29,7 @@ class CollateAndDeliver:
         batch = self._collate_fn(samples)
         if _delivers_itself.get():
             return batch
-        if self._postprocess.cast and self._postprocess.cast.memory_format == torch.channels_last:
+        if self._postprocess.cast.memory_format == torch.channels_last:
             _refuse_broadcast()
         return self._postprocess(batch, 0)
 
@@ -49,12 +49,12 @@ class CollateAndDeliver:
 
 
 def unwrapped(collate_fn: Any) -> Any:
-    """The user's function, if this was read from a loader."""
+    """Gives the user's own function back, if this one was read from a loader."""
     return collate_fn._collate_fn if isinstance(collate_fn, CollateAndDeliver) else collate_fn
 
 
 def without_delivery(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls it so that a CollateAndDeliver within only collates: our own loader delivers, and must not do so twice."""
+    """Calls the function so that a CollateAndDeliver within only collates, as our own loader postprocesses."""
     token = _delivers_itself.set(True)
     try:
         return function(*args)
@@ -63,11 +63,12 @@ def without_delivery(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def delivers_itself() -> bool:
+    """Tells whether this runs inside `without_delivery`."""
     return _delivers_itself.get()
 
 
 def _refuse_broadcast() -> None:
-    """Accelerate's dispatcher sends a batch's raw memory to ranks that take it for contiguous, which scrambles it."""
+    """Raises under Accelerate's dispatcher, which sends raw memory to ranks that take it for contiguous."""
     state = sys.modules.get("accelerate.state")
     loader = state.GradientState().active_dataloader if state else None
     if type(loader).__name__ == "DataLoaderDispatcher" and loader.state.num_processes > 1:  # type: ignore[union-attr]

@@ -1,89 +1,50 @@
-"""From a run of indices to batches on a GPU, where no code of the user's is involved."""
+"""From a group of indices to batches on a GPU, where no code of the user's is involved."""
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from cachecomp.batch.cuda.backend import CudaBackend
-from cachecomp.loader.device_prefetch import DeviceBatches, uploaded
-from cachecomp.loader.fetcher import LIGHT_ROW, BatchFetcher, ExceptionWrapper, FetchTask
+from cachecomp.loader.datasets import IndexMap
+from cachecomp.loader.device_prefetch import DeviceChunk, upload
+from cachecomp.loader.fetcher import Chunk, Fetcher, FetchTask
 from cachecomp.loader.nested import leaves
-from cachecomp.steps.counter_rng import CounterRng
-
-_PLANNED_ROWS = 8192  # Where the host touches no pixel, it draws for this many samples at once.
-_PLANNED_BYTES = 8 << 20
 
 
-@dataclass
-class CudaFetcher(BatchFetcher):
-    device: CudaBackend
-    launch_bytes: int  # Batches share a launch up to this size.
-    pinned_room: int
+class PreparedLaunches(NamedTuple):
+    """A task whose work on the host is done."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._host_bytes = max(1, sum(field.row_bytes for field in self.device.on_host))
-        self._in_place = len(self.device.on_host) < len(self.reader.fields)
-        stored = sum(field.row_bytes for field in self.reader.fields.values())  # Or a small crop would hide its source.
-        self._launch_rows = max(1, self.launch_bytes // max(self.row_bytes, stored))
+    sizes: list[list[int]]  # Of the batches in each launch.
+    columns: dict[str, Iterator[Any]]  # Advancing one queues its work for the next launch.
 
-    @property
-    def is_light(self) -> bool:
-        return self._host_bytes < LIGHT_ROW if self._in_place else super().is_light
 
-    @property
-    def run_rows(self) -> int:
-        if self._in_place:
-            return min(max(super().run_rows, _PLANNED_ROWS), _PLANNED_BYTES // self._host_bytes)
-        return min(super().run_rows, self._launch_rows)
+class CudaFetcher(Fetcher[PreparedLaunches]):
+    """Makes batches with the GPU's kernels. A chunk is the batches of one launch, queued only when it is asked for."""
 
-    def most_ahead(self, batch_size: int) -> int:
-        staged = self._host_bytes if self._in_place else max(self._host_bytes, self.row_bytes)
-        return max(1, self.pinned_room // (staged * max(batch_size, self.run_rows)))
+    def __init__(self, backend: CudaBackend, rows_of: IndexMap, rows_per_launch: int) -> None:
+        self._backend = backend
+        self._rows_of = rows_of
+        self._rows_per_launch = rows_per_launch
 
-    def gather(self, task: FetchTask) -> Any:
-        """The batch sizes of each parcel, and each field's columns for those, still to be queued."""
-        run = task.run
-        try:
-            step = max(1, self._launch_rows // max(1, *run.sizes))
-            groups = [run.sizes[start : start + step] for start in range(0, len(run.sizes), step)]
-            counts = [sum(sizes) for sizes in groups]
-            slices = list(zip(itertools.accumulate(counts, initial=0), counts, strict=False))
-            draws = CounterRng(task.seed, np.arange(run.place, run.place + len(run.indices)))
-            return groups, self.device.prepare(self.rows_of(run.indices), draws, slices)
-        except Exception as error:
-            return ExceptionWrapper(error)
+    def _read(self, task: FetchTask) -> PreparedLaunches:
+        group = task.group
+        step = max(1, self._rows_per_launch // max(1, *group.sizes))
+        sizes = [group.sizes[start : start + step] for start in range(0, len(group.sizes), step)]
+        counts = [sum(launch) for launch in sizes]
+        slices = list(zip(itertools.accumulate(counts, initial=0), counts, strict=False))
+        return PreparedLaunches(sizes, self._backend.prepare(self._rows_of(group.indices), task.draws(), slices))
 
-    def finish(self, task: FetchTask, columns: Any) -> Iterator[DeviceBatches | ExceptionWrapper]:
-        """Queues each parcel's work only when it is asked for."""
-        done = 0
-        if not isinstance(columns, ExceptionWrapper):
-            groups, fields = columns
-            try:
-                for sizes in groups:
-                    yield self._launch(fields, sizes)
-                    done += len(sizes)
-                return
-            except Exception as error:
-                columns = ExceptionWrapper(error)
-        if len(task.run.sizes) == 1:
-            yield columns
-            return
-        columns.take()
-        for run in itertools.islice(task.run.each(), done, None):  # Find out which batches are at fault.
-            yield from self.make(FetchTask(run, task.seed))
+    def _collate(self, task: FetchTask, read: PreparedLaunches) -> Iterator[Chunk]:
+        return (self._launch(read.columns, sizes) for sizes in read.sizes)
 
-    def _launch(self, fields: dict[str, Iterator[Any]], sizes: list[int]) -> DeviceBatches:
-        cuda = self.device.cuda
-        with cuda.side_stream():
-            columns = {name: next(column) for name, column in fields.items()}
-        batches = self.reader.batches(columns, sizes, self.device.separate)
-        if not self.device.complete:
-            return uploaded(cuda, batches, ours=True)
-        return DeviceBatches(
-            batches, [each for each in leaves(batches) if isinstance(each, torch.Tensor)], cuda.record_event()
-        )
+    def _launch(self, queued: dict[str, Iterator[Any]], sizes: list[int]) -> DeviceChunk:
+        backend = self._backend
+        with backend.cuda.side_stream():
+            columns = {name: next(column) for name, column in queued.items()}
+        batches = backend.reader.batches(columns, sizes, backend.separate)
+        if not backend.complete:
+            return upload(backend.cuda, batches, from_side_stream=True)
+        tensors = [leaf for leaf in leaves(batches) if isinstance(leaf, torch.Tensor)]
+        return DeviceChunk(batches, tensors, backend.cuda.record_event())

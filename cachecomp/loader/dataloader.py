@@ -1,37 +1,39 @@
 """torch's DataLoader, fed from caches."""
 
 import collections
+import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils import data
 
+import cachecomp_lightning
+from cachecomp import machine, tuning
+from cachecomp.batch.cuda.placement import Placed
 from cachecomp.cache import Sample
-from cachecomp.kernels.cuda.runtime import Cuda
-from cachecomp.loader import collate, lightning, postprocess
-from cachecomp.loader.casting import Cast, Dtypes
+from cachecomp.loader import collate
+from cachecomp.loader.arguments import AutomaticWorkers, LoaderArguments
+from cachecomp.loader.casting import Dtypes
 from cachecomp.loader.checks import validate_source_sizes
-from cachecomp.loader.cuda_fetcher import CudaFetcher
-from cachecomp.loader.datasets import caches_under, images_under
+from cachecomp.loader.datasets import DatasetTree
 from cachecomp.loader.device_prefetch import prefetch_to_device
-from cachecomp.loader.executors import AutomaticWorkers, EpochRunner
+from cachecomp.loader.executors import Executors
 from cachecomp.loader.fetcher import FetchTask
 from cachecomp.loader.index_iterator import IndexIterator
 from cachecomp.loader.iterator import DeferredIterator, LoaderIterator
-from cachecomp.loader.placement import Placed, gpu_of, validate_device
-from cachecomp.loader.samplers import samplers_of
+from cachecomp.loader.plan import CachePlan, LoaderPlan
+from cachecomp.loader.planner import Planner, plan_cast
+from cachecomp.loader.postprocess import Postprocess
 from cachecomp.loader.state import Checkpointer
-from cachecomp.machine import cores, local_ranks
 from cachecomp.steps import rng
 
-_MOST_WORKERS = 8  # That many kernels fill the memory bus, and each has batches waiting in memory.
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_PLACEMENTS = ("auto", "resident", "mapped", "staged")
+_log = logging.getLogger(__name__)
 
 
 class DataLoader(data.DataLoader[Sample]):
@@ -40,6 +42,7 @@ class DataLoader(data.DataLoader[Sample]):
     Beyond torch's arguments:
 
     - `num_workers` defaults to automatic. Workers are threads, or processes where your own Python needs them.
+    - `worker_type`: "thread" or "process" overrides that choice, which `explain()` tells.
     - `device`: where batches are delivered, and `placement`: how a cache gets to a GPU. `placed` tells the choice.
     - `dtype`, `memory_format`: of the model's input, never of targets. `dtype={key: dtype}` names members.
     - `batch_transform`: a callable on each finished batch, such as MixUp.
@@ -72,13 +75,12 @@ class DataLoader(data.DataLoader[Sample]):
         memory_format: torch.memory_format | None = None,
         placement: str = "auto",
         batch_transform: Callable[[Any], Any] | None = None,
+        worker_type: str = "auto",
     ) -> None:
-        needs_workers = bool(timeout or multiprocessing_context or persistent_workers or prefetch_factor is not None)
+        tree = DatasetTree.of(dataset)
         if num_workers is None:
-            num_workers = min(max(1, cores() // local_ranks()), _MOST_WORKERS)
-            if not caches_under(dataset):  # More than one worker would repeat an iterable dataset.
-                num_workers = (1 if isinstance(dataset, data.IterableDataset) else num_workers) * needs_workers
-            num_workers = AutomaticWorkers(num_workers)
+            asked = timeout or multiprocessing_context or persistent_workers or prefetch_factor is not None
+            num_workers = _automatic_workers(tree, needed=bool(asked) or worker_type != "auto")
         # During a hook, Lightning wraps the classes that existed before it, to record their arguments. This class may
         # be imported later, and Lightning would then take torch's arguments for ours.
         inspect.unwrap(super().__init__.__func__)(  # type: ignore[attr-defined]
@@ -87,34 +89,15 @@ class DataLoader(data.DataLoader[Sample]):
             persistent_workers=persistent_workers, pin_memory_device=pin_memory_device, in_order=in_order,
         )  # fmt: skip
         self.device = None if device is None else torch.device(device)
-        self.dtype, self.memory_format, self.placement = dtype, memory_format, placement
+        self.dtype = dtype
+        self.memory_format = memory_format
+        self.placement = placement
         self.batch_transform = batch_transform
-        self._runner, self._checkpointer = EpochRunner(), Checkpointer()
-        self._check_options()
-        validate_source_sizes(self)
-
-    def _check_options(self) -> None:
-        """Runs for each epoch too, as they may be assigned at any time."""
-        for dtype in self.dtype.values() if isinstance(self.dtype, Mapping) else filter(None, [self.dtype]):
-            if dtype not in _FLOATS:
-                raise ValueError(f"dtype must be one of {', '.join(map(str, _FLOATS))}, not {dtype!r}")
-        if self.memory_format not in (None, torch.contiguous_format, torch.channels_last):
-            raise ValueError(
-                f"memory_format must be torch.contiguous_format or channels_last, not {self.memory_format!r}"
-            )
-        if self.placement not in _PLACEMENTS:
-            raise ValueError(f"placement must be one of {', '.join(_PLACEMENTS)}, not {self.placement!r}")
-        self.device = None if self.device is None else torch.device(self.device)
-        validate_device(self.device, self.placement)
-
-    def _check_workers(self) -> None:
-        """Raises what torch raises as an epoch begins."""
-        if self.timeout and not self.num_workers:
-            raise AssertionError("timeout needs num_workers > 0")
-        if self.num_workers < 0:
-            raise AssertionError("num_workers must not be negative")
-        if self.num_workers and not self.prefetch_factor:
-            raise AssertionError("prefetch_factor must be greater than 0")
+        self.worker_type = worker_type
+        self._planner = Planner()
+        self._executors = Executors()
+        self._checkpointer = Checkpointer()
+        validate_source_sizes(tree, self._arguments().samplers)
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
@@ -124,7 +107,8 @@ class DataLoader(data.DataLoader[Sample]):
         given: Callable[[Any], Any] = vars(self)["collate_fn"]
         if not (self.dtype or self.memory_format or self.batch_transform):
             return given
-        return collate.CollateAndDeliver(given, self._postprocess(self._cast(), None, False, None, None))
+        cast = plan_cast(self._arguments(), DatasetTree.of(self.dataset).caches)
+        return collate.CollateAndDeliver(given, Postprocess(cast, self.batch_transform))
 
     @collate_fn.setter
     def collate_fn(self, collate_fn: Callable[[Any], Any]) -> None:
@@ -134,89 +118,89 @@ class DataLoader(data.DataLoader[Sample]):
             self._collate = functools.partial(collate.without_delivery, self._collate)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._check_options()
-        withheld = lightning.withheld_state(self)
-        if withheld is not None:
-            self._checkpointer.load_finished(self, withheld)
-        if withheld is not None or self._checkpointer.resumes_between_epochs:
+        arguments = self._arguments()
+        resumed = cachecomp_lightning.begin_epoch(self)
+        if resumed:
+            self._checkpointer.load_if_it_fits(arguments, resumed.state, resumed.epoch_ended)
+        if self._checkpointer.resumes_between_epochs or (resumed and resumed.epoch_ended):
             # As it resumes, Lightning calls `set_epoch` only after `iter`.
-            return DeferredIterator(self, self._begin_epoch)
+            return DeferredIterator(self.__len__, self._begin_epoch)
         return self._begin_epoch()
 
     def _begin_epoch(self) -> LoaderIterator:
-        on_host = self.device is None or self.device.type == "cpu"
-        pin = self.pin_memory and on_host and bool(caches_under(self.dataset)) and postprocess.can_pin()
-        cast, cuda = self._cast(), gpu_of(self)
-        fetcher = self._runner.fetcher(self, cast, pin)
-        if fetcher:
-            self._check_workers()
-            self._runner.try_worker_init_fn(
-                self, fetcher, rng.mix(torch.initial_seed(), self._checkpointer.progress.seed)
-            )
-        if cuda:
-            fetcher = self._runner.placement.settle(self, cuda, fetcher, self._runner.init_matters)
-        if fetcher is None:
-            return self._begin_torchs_epoch(cast, cuda)
-        with self._checkpointer.begin(self) as (progress, before_first):
-            order = IndexIterator(self, progress, before_first)
-            runs = order.runs(fetcher.run_rows)
-        seed = rng.mix(progress.seed, progress.epoch, self._rank())
-        tasks = (FetchTask(run, seed) for run in runs)
-        made = self._runner.start(self, fetcher, tasks, seed, pin or (self.pin_memory and cuda is not None))
-        arrives_whole = isinstance(fetcher, CudaFetcher) and fetcher.device.complete
-        deliver = self._postprocess(cast, seed, pin, cuda, None if arrives_whole else self.device)
-        batches = prefetch_to_device(cuda, made, ahead=1) if cuda else made
-        return LoaderIterator(self, batches, self._checkpointer, order, deliver if deliver.has_work else None)
+        """Plans an epoch and composes its stages: indices, read, collate, transfer, postprocess."""
+        plan = self._plan_epoch()
+        if not isinstance(plan, CachePlan):
+            return self._begin_torchs_epoch(plan)
+        with self._checkpointer.begin(plan.arguments, plan.in_order) as progress:
+            groups = IndexIterator(plan.arguments, progress, plan.rows_per_read)
+        seed = rng.mix(progress.state.seed, progress.state.epoch, plan.arguments.rank)
+        tasks = (FetchTask(group, seed) for group in groups)
+        chunks = self._executors.map(plan, tasks, seed)
+        if plan.cuda:
+            batches = prefetch_to_device(plan.cuda, chunks, ahead=1)
+        else:
+            batches = itertools.chain.from_iterable(chunks)
+        return LoaderIterator(self.__len__, batches, progress, plan.postprocess(seed))
 
-    def _begin_torchs_epoch(self, cast: Cast, cuda: Cuda | None) -> LoaderIterator:
-        """Leaves a dataset that is not made of caches to torch's own iterator."""
+    def _begin_torchs_epoch(self, plan: LoaderPlan) -> LoaderIterator:
+        """Leaves a dataset that is not made of caches to torch's own iterator, and does only the last two stages."""
+        _log.info("Executor: %s, because %s.", *plan.executor)
         if self.persistent_workers and self._checkpointer.resumes_a_later_epoch:
             collate.without_delivery(super().__iter__)  # Starts the workers, whose seed is no part of this epoch.
-        with self._checkpointer.begin(self) as (progress, _):
+        with self._checkpointer.begin(plan.arguments, plan.in_order) as progress:
             batches = collate.without_delivery(super().__iter__)
-            collections.deque(itertools.islice(batches, progress.handed), maxlen=0)
-        self._runner.unordered = self.num_workers > 1 and not self.in_order
-        if cuda:  # Without workers the dataset draws from the caller's generators, so it is not asked ahead of time.
-            batches = prefetch_to_device(cuda, batches, ahead=min(self.num_workers, 1))
-        deliver = self._postprocess(cast, None, False, cuda, self.device)
-        return LoaderIterator(self, batches, self._checkpointer, None, deliver if deliver.has_work else None)
+            collections.deque(itertools.islice(batches, progress.state.handed), maxlen=0)
+        if plan.cuda:
+            # Without workers the dataset draws from the caller's generators, so it is not asked ahead of time.
+            chunks = map(list, zip(batches, strict=True))  # Unlike a generator, it goes on after an error.
+            batches = prefetch_to_device(plan.cuda, chunks, ahead=min(self.num_workers, 1))
+        return LoaderIterator(self.__len__, batches, progress, plan.postprocess(None))
+
+    def explain(self) -> str:
+        """Says what the next epoch will run where, and why. With a GPU, asking puts the cache in place."""
+        return self._plan().explain()
 
     @property
     def placed(self) -> Placed | None:
         """How batches get to `device`, and why: a `name` and a `reason`. Asking puts the cache in place."""
-        self._check_options()
-        if cuda := gpu_of(self):
-            fetcher = self._runner.fetcher(self, self._cast(), pin=False)
-            self._runner.placement.settle(self, cuda, fetcher, self._runner.init_matters)
-            return self._runner.placement.placed
-        return Placed("staged", f"{self.device} is no CUDA device, so the CPU's kernels run") if self.device else None
+        return None if self.device is None else self._plan().placed
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the latest epoch stands: after the batches that were handed out, whatever was prefetched."""
-        return self._checkpointer.save(self, self._runner.unordered)
+        """Tells where the latest epoch stands: after the batches that were yielded, whatever was prefetched."""
+        length = None
+        with contextlib.suppress(TypeError):
+            length = len(self)
+        return self._checkpointer.save(self._arguments(), length, cachecomp_lightning.has_ended_epoch(self))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Have the next iteration go on from there, with the very batches that would have come."""
-        self._checkpointer.load(self, state_dict)
+        """Has the next iteration go on from there, with exactly the batches that would have come."""
+        self._checkpointer.load(self._arguments(), state_dict)
 
-    def _rank(self) -> int:
-        for sampler in samplers_of(self):
-            if isinstance(getattr(sampler, "rank", None), int):
-                return int(sampler.rank)
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank()
-        return int(os.environ.get("RANK") or 0)
+    def _arguments(self) -> LoaderArguments:
+        """Checks and freezes the attributes, which may have been assigned since the last epoch."""
+        self.device = None if self.device is None else torch.device(self.device)
+        names = [field.name for field in dataclasses.fields(LoaderArguments) if field.name != "collate_fn"]
+        arguments = LoaderArguments(collate_fn=self._collate, **{name: getattr(self, name) for name in names})
+        arguments.validate()
+        return arguments
 
-    def _cast(self) -> Cast:
-        batched = self.batch_sampler is not None
-        own_collate = self._collate is not (data.default_collate if batched else data.default_convert)
-        dtype = dict(self.dtype) if isinstance(self.dtype, Mapping) else self.dtype  # The user's dict may be edited.
-        images = images_under(self.dataset) if dtype or self.memory_format else ()
-        return Cast(dtype, self.memory_format, images, own_collate, batched)
+    def _plan(self) -> LoaderPlan:
+        return self._planner.plan(self._arguments(), self._executors.findings)
 
-    def _postprocess(
-        self, cast: Cast, seed: int | None, pin: bool, cuda: Cuda | None, device: torch.device | None
-    ) -> postprocess.Postprocess:
-        device, generators = (device and cuda.device, [cuda.generator]) if cuda else (device, [])
-        needed = cast if cast.dtype or cast.memory_format else None
-        return postprocess.Postprocess(needed, self.batch_transform, pin, device, generators, seed)
+    def _plan_epoch(self) -> LoaderPlan:
+        """Makes the plan to run, which may first need to know what `worker_init_fn` does."""
+        plan = self._plan()
+        if isinstance(plan, CachePlan) and plan.tries_worker_init_fn:
+            self._executors.try_worker_init_fn(plan, rng.mix(torch.initial_seed(), self._checkpointer.state.seed))
+            plan = self._plan()
+        return plan
+
+
+def _automatic_workers(tree: DatasetTree, needed: bool) -> AutomaticWorkers:
+    """Picks `num_workers`. Other datasets than caches get none, as under torch, unless another argument needs them."""
+    if not tree.caches and not needed:
+        return AutomaticWorkers(0)
+    if isinstance(tree.dataset, data.IterableDataset):  # More than one worker would repeat it.
+        return AutomaticWorkers(1)
+    return AutomaticWorkers(min(max(1, machine.cores() // machine.local_ranks()), tuning.MOST_LOADER_WORKERS))

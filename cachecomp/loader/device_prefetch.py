@@ -2,54 +2,60 @@
 
 import collections
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from cachecomp import tuning
 from cachecomp.kernels.cuda.runtime import Cuda
-from cachecomp.loader.fetcher import ExceptionWrapper
+from cachecomp.loader.fetcher import Chunk, ExceptionWrapper
 from cachecomp.loader.nested import map_leaves
 
-_MOST_LAG = 3  # Parcels by which the host may lead the consumer's stream. Their memory cannot be reused until then.
+
+class DeviceChunk(list[Any]):
+    """Batches whose `tensors` the side stream will have finished at the event `done`."""
+
+    def __init__(self, batches: Chunk, tensors: list[torch.Tensor], done: Any) -> None:
+        super().__init__(batches)
+        self.tensors = tensors
+        self.done = done
 
 
-class DeviceBatches(NamedTuple):
-    """Batches whose tensors the side stream has finished at the mark `done`."""
+def upload(cuda: Cuda, batches: Chunk, from_side_stream: bool = False) -> DeviceChunk:
+    """Queues copies of the batches' plain tensors on the side stream. Other values are left to the postprocessing.
 
-    batches: list[Any]
-    tensors: list[torch.Tensor]
-    done: Any
-
-
-def uploaded(cuda: Cuda, batches: list[Any], ours: bool = False) -> DeviceBatches:
-    """`ours`: what is on the device already was made on the side stream. Odd tensors are left to the delivery."""
+    `from_side_stream`: that is where the tensors that are on the device already were made.
+    """
     tensors: list[torch.Tensor] = []
 
-    def upload(leaf: Any) -> Any:
+    def upload_leaf(leaf: Any) -> Any:
         if type(leaf) is not torch.Tensor:
             return leaf
         if cuda.holds(leaf):
-            tensors.extend([leaf] if ours else [])
+            if from_side_stream:
+                tensors.append(leaf)
         elif leaf.is_cpu and _is_plain(leaf):
-            tensors.append(leaf := cuda.upload(leaf))
+            leaf = cuda.upload(leaf)
+            tensors.append(leaf)
         return leaf
 
     with cuda.side_stream():
-        return DeviceBatches([map_leaves(batch, upload) for batch in batches], tensors, cuda.record_event())
+        return DeviceChunk([map_leaves(batch, upload_leaf) for batch in batches], tensors, cuda.record_event())
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
 
 
-def prefetch_to_device(cuda: Cuda, made: Iterator[Any], ahead: int) -> Iterator[Any]:
-    """The batches of parcels, or of the host, ready for whichever stream is current when each is taken."""
-    waiting: collections.deque[DeviceBatches | ExceptionWrapper] = collections.deque()
-    reached: collections.deque[Any] = collections.deque()
+def prefetch_to_device(cuda: Cuda, chunks: Iterator[Chunk], ahead: int) -> Iterator[Any]:
+    """Yields the batches on the GPU, each ready for whichever stream is current when it is taken."""
+    launches = _Launches(cuda, chunks)
+    waiting: collections.deque[DeviceChunk | ExceptionWrapper] = collections.deque()
+    handed_over: collections.deque[Any] = collections.deque()  # Events on the consumer's stream.
     while True:
-        while len(reached) >= _MOST_LAG:
-            reached.popleft().synchronize()
-        while len(waiting) <= ahead and (following := _next_launch(cuda, made)):
+        while len(handed_over) >= tuning.MOST_LAUNCHES_AHEAD:
+            handed_over.popleft().synchronize()
+        while len(waiting) <= ahead and (following := launches.queue_next()) is not None:
             waiting.append(following)
         if not waiting:
             return
@@ -58,19 +64,31 @@ def prefetch_to_device(cuda: Cuda, made: Iterator[Any], ahead: int) -> Iterator[
             yield launch
             continue
         stream = None
-        for batch in launch.batches:
+        for batch in launch:
             if stream != (current := cuda.consumer()):
-                reached.append(cuda.hand_over(launch.done, launch.tensors))
+                handed_over.append(cuda.hand_over(launch.done, launch.tensors))
                 stream = current
             yield batch
-        del launch, batch  # Their memory may serve the next parcel.
+        del launch, batch  # Their memory may serve the next launch.
 
 
-def _next_launch(cuda: Cuda, made: Iterator[Any]) -> DeviceBatches | ExceptionWrapper | None:
-    """An error waits for its turn."""
-    try:
-        for item in made:
-            return item if isinstance(item, DeviceBatches | ExceptionWrapper) else uploaded(cuda, [item])
-    except Exception as error:
-        return ExceptionWrapper(error)
-    return None
+class _Launches:
+    """Takes chunks that are on the GPU as they are, and uploads those of the host one batch at a time."""
+
+    def __init__(self, cuda: Cuda, chunks: Iterator[Chunk]) -> None:
+        self._cuda = cuda
+        self._chunks = chunks
+        self._on_host: collections.deque[Any] = collections.deque()
+
+    def queue_next(self) -> DeviceChunk | ExceptionWrapper | None:
+        """Queues the next launch, if there is one. An error is returned, to be raised when its batch is due."""
+        try:
+            if not self._on_host:
+                chunk = next(self._chunks, None)
+                if chunk is None or isinstance(chunk, DeviceChunk):
+                    return chunk
+                self._on_host.extend(chunk)
+            batch = self._on_host.popleft()
+            return batch if isinstance(batch, ExceptionWrapper) else upload(self._cuda, [batch])
+        except Exception as error:
+            return ExceptionWrapper(error)

@@ -1,31 +1,27 @@
-"""From a run of indices to its batches, in two parts: the gather for any thread, and the user's code."""
+"""From a group of indices to its batches, in two parts: reading, for any thread, and collating."""
 
+import abc
 import contextlib
 import itertools
-import math
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate, default_convert, get_worker_info
+from torch.utils.data import get_worker_info
 
+from cachecomp import tuning
 from cachecomp.batch import buffers
 from cachecomp.batch.buffers import Allocate
-from cachecomp.batch.reader import Columns
-from cachecomp.loader.datasets import DatasetView, Mapping
+from cachecomp.batch.columns import Columns
+from cachecomp.loader.datasets import DatasetTree
 from cachecomp.loader.index_iterator import BatchGroup
+from cachecomp.loader.view import DatasetView
 from cachecomp.steps import rng
 from cachecomp.steps.counter_rng import CounterRng
 
-_RUN_BYTES = 8 << 20
-_RUN_BYTES_IF_PINNED = 1 << 20  # Batches that share a gather are pinned by a copy, so only small ones do.
-_RUN_ROWS = 65536
-_RUN_ROWS_IN_PYTHON = 256
-_AHEAD_IN_PYTHON = 16
-LIGHT_ROW = 256  # Handing rows of fewer bytes to a thread costs more than gathering them.
+Read = TypeVar("Read")
+Chunk = list[Any]  # Consecutive batches that were made together. An ExceptionWrapper stands for one that failed.
 
 
 class ExceptionWrapper:
@@ -35,105 +31,140 @@ class ExceptionWrapper:
         self._errors = [error]
 
     def take(self) -> Exception:
-        """Lets go of the error, whose traceback will hold the iterator that holds this."""
+        """Gives the error and lets go of it, since its traceback will hold the iterator that holds this."""
         return self._errors.pop()
 
 
 class FetchTask(NamedTuple):
-    run: BatchGroup
+    """All that decides some batches: their indices and positions, and the epoch's seed."""
+
+    group: BatchGroup
     seed: int
 
-    def each(self) -> Iterator["FetchTask"]:
-        """A task for each batch."""
-        return (FetchTask(run, self.seed) for run in self.run.each())
+    def split(self) -> Iterator["FetchTask"]:
+        """Yields a task for each batch."""
+        return (FetchTask(group, self.seed) for group in self.group.split())
+
+    def draws(self) -> CounterRng:
+        """Gives the random numbers for its samples."""
+        start = self.group.position
+        return CounterRng(self.seed, np.arange(start, start + len(self.group.indices)))
 
 
-@dataclass
-class BatchFetcher:
-    view: DatasetView
-    rows_of: Mapping
-    collate_fn: Callable[[Any], Any]
-    batched: bool  # False for `batch_size=None`.
-    allocate: Allocate
-    pin: bool
+class Fetcher(abc.ABC, Generic[Read]):
+    """Makes the batches of tasks. An error is put down to the batch that caused it, and costs no other."""
 
-    def __post_init__(self) -> None:
-        self.reader = self.view.reader
-        self.own_collate = self.collate_fn is not (default_collate if self.batched else default_convert)
-        self.may_run_ahead = False  # As torch's workers do.
-        self.runs_user_code = self.own_collate or bool(self.reader.per_sample)
+    @abc.abstractmethod
+    def _read(self, task: FetchTask) -> Read: ...
 
-    @property
-    def row_bytes(self) -> int:
-        """Roughly what one sample takes in a batch."""
-        total = 0
-        for name, field in self.reader.fields.items():
-            program = self.reader.programs.get(name)
-            pixels = math.prod(program.size) * (field.shape[0] or 1) if program and program.size else field.row_bytes
-            total += pixels * (program.lowering.dtype.itemsize if program else 1)
-        return max(total, 1)
+    @abc.abstractmethod
+    def _collate(self, task: FetchTask, read: Read) -> Iterator[Chunk]:
+        """Yields the task's batches, and works only as it is advanced."""
 
-    @property
-    def is_light(self) -> bool:
-        return self.row_bytes < LIGHT_ROW and not self.reader.programs
-
-    @property
-    def run_rows(self) -> int:
-        in_python = self.runs_user_code or not self.batched
-        most = _RUN_ROWS_IN_PYTHON * (4 if self.is_light else 1) if in_python else _RUN_ROWS
-        return min((_RUN_BYTES_IF_PINNED if self.pin else _RUN_BYTES) // self.row_bytes, most)
-
-    def most_ahead(self, batch_size: int) -> int:
-        """Runs that are worth gathering ahead of time."""
-        return sys.maxsize
-
-    def gather(self, task: FetchTask) -> Columns | ExceptionWrapper:
-        run = task.run
+    def read(self, task: FetchTask) -> Read | ExceptionWrapper:
+        """Does the part that any thread may do."""
         try:
-            places = np.arange(run.place, run.place + len(run.indices)) if self.reader.programs else run.indices
-            is_the_batch = len(run.sizes) == 1 and self.batched and not self.runs_user_code
-            allocate = buffers.pinned if self.pin and is_the_batch else self.allocate
-            with torch.inference_mode(False):  # The run's later batches may be taken for training.
-                return self.view.gather(self.rows_of(run.indices), CounterRng(task.seed, places), allocate)
+            return self._read(task)
         except Exception as error:
             return ExceptionWrapper(error)
 
-    def finish(self, task: FetchTask, columns: Columns | ExceptionWrapper) -> Iterable[Any]:
-        """Only for the calling thread or a worker process: the user's code may draw from the global generators."""
-        run = task.run
-        if not isinstance(columns, ExceptionWrapper) and self.batched and not self.runs_user_code:
-            try:
-                return self.reader.batches(columns, run.sizes)
-            except Exception as error:
-                columns = ExceptionWrapper(error)
-        if isinstance(columns, ExceptionWrapper):  # Find out which batches are at fault.
-            tasks = list(task.each())
-            return [columns] if len(tasks) == 1 else itertools.chain.from_iterable(map(self.make, tasks))
-        return self._in_python(task, columns)
+    def collate(self, task: FetchTask, read: Read | ExceptionWrapper) -> Iterator[Chunk]:
+        """Does the rest. It belongs on the calling thread or in a worker process, as it may run the user's code."""
+        done = 0
+        if isinstance(read, ExceptionWrapper):
+            failure = read
+        else:
+            chunks = self._collate(task, read)
+            while done < len(task.group.sizes):
+                try:
+                    chunk = next(chunks)
+                except Exception as error:
+                    failure = ExceptionWrapper(error)
+                    break
+                done += len(chunk)
+                yield chunk  # Outside the `try`, so that dropping the iterator runs no Python.
+                del chunk  # Its memory may serve the next one.
+            else:
+                return
+        if len(task.group.sizes) == 1:
+            yield [failure]
+            return
+        failure.take()
+        for single in itertools.islice(task.split(), done, None):
+            yield from self.fetch(single)
 
-    def make(self, task: FetchTask) -> Iterable[Any]:
-        return self.finish(task, self.gather(task))
+    def fetch(self, task: FetchTask) -> Iterator[Chunk]:
+        """Reads and collates."""
+        return self.collate(task, self.read(task))
 
-    def _in_python(self, task: FetchTask, columns: Columns) -> Iterator[Any]:
-        """Each batch only as it is taken: the user's code may reuse a buffer, or follow what the training loop sets."""
-        held = self.view.generators(self.collate_fn) if self.runs_user_code else []
-        guarded, runs = self.runs_user_code and not get_worker_info(), task.run.each()
-        # Keeping the generators costs as much as a small sample, so steps that may run ahead do so by a few.
-        together = _AHEAD_IN_PYTHON // max(1, *task.run.sizes) if self.may_run_ahead and not self.own_collate else 1
-        while group := list(itertools.islice(runs, max(1, together))):
-            batches = []
-            with rng.kept(held) if guarded else contextlib.nullcontext():
-                for run in group:
-                    if self.runs_user_code:
-                        rng.seed_globals(rng.mix(task.seed, run.number), held)
-                    rows = slice(run.place - task.run.place, run.place - task.run.place + run.sizes[0])
-                    batches.append(self._collated(run, {name: column[rows] for name, column in columns.items()}))
-            yield from batches
 
-    def _collated(self, run: BatchGroup, columns: Columns) -> Any:
+class Collation(NamedTuple):
+    """How samples become a batch, as in LoaderArguments. It is all of those that a worker process needs."""
+
+    collate_fn: Callable[[Any], Any]
+    own_collate: bool
+    batched: bool
+
+
+class CpuFetcher(Fetcher[Columns]):
+    """Makes batches on the host, with the CPU's kernels and then the user's own steps and `collate_fn`."""
+
+    def __init__(
+        self,
+        view: DatasetView,
+        tree: DatasetTree,
+        collation: Collation,
+        allocate: Allocate,
+        pin: bool = False,
+        may_run_ahead: bool = False,
+    ) -> None:
+        """`may_run_ahead`: per-sample steps may run before their batch is asked for, as in torch's workers."""
+        self._view = view
+        self._reader = view.reader
+        self._rows_of = view.index_map(tree)
+        self._collate_fn, self._own_collate, self._batched = collation
+        self._allocate = allocate
+        self._runs_user_code = self._own_collate or bool(self._reader.plan.python_steps)
+        self._only_splits = self._batched and not self._runs_user_code
+        self._pin = pin and self._only_splits
+        self._runs_ahead = may_run_ahead and not self._own_collate
+
+    def _read(self, task: FetchTask) -> Columns:
+        group = task.group
+        allocate = buffers.pinned if self._pin and len(group.sizes) == 1 else self._allocate
+        with torch.inference_mode(False):  # The group's later batches may be taken for training.
+            return self._view.gather(self._rows_of(group.indices), task.draws(), allocate)
+
+    def _collate(self, task: FetchTask, read: Columns) -> Iterator[Chunk]:
+        if self._only_splits:
+            yield self._reader.batches(read, task.group.sizes)
+            return
+        # Each batch is made only as it is taken: the user's code may reuse a buffer, or follow what the loop sets.
+        together = 1
+        if self._runs_ahead:
+            together = max(1, tuning.SAMPLES_AHEAD_IN_PYTHON // max(1, *task.group.sizes))
+        held = self._view.generators(self._collate_fn) if self._runs_user_code else []
+        keeps_generators = self._runs_user_code and not get_worker_info()
+        singles = task.group.split()
+        while some := list(itertools.islice(singles, together)):
+            with rng.kept(held) if keeps_generators else contextlib.nullcontext():
+                chunk = [self._one_batch(task, single, read, held) for single in some]
+            yield chunk
+
+    def _one_batch(self, task: FetchTask, single: BatchGroup, read: Columns, held: list[Any]) -> Any:
+        """Makes one of the task's batches in Python. The user's code is not run again after an error."""
+        if self._runs_user_code:
+            rng.seed_globals(rng.mix(task.seed, single.number), held)
+        start = single.position - task.group.position
+        rows = slice(start, start + single.sizes[0])
+        columns = {name: column[rows] for name, column in read.items()}
         try:
-            if not self.batched:
-                return self.collate_fn(self.reader.samples(columns)[0] if run.single else self.reader.batch(columns))
-            return self.collate_fn(self.reader.samples(columns)) if self.own_collate else self.reader.batch(columns)
+            if single.is_sample:
+                return self._collate_fn(self._reader.samples(columns)[0])
+            if not self._batched:
+                return self._collate_fn(self._reader.batch(columns))
+            if self._own_collate:
+                return self._collate_fn(self._reader.samples(columns))
+            return self._reader.batch(columns)
         except Exception as error:
             return ExceptionWrapper(error)

@@ -1,112 +1,98 @@
 """The order of an epoch: torch's own, draw for draw, but as arrays where the sampler is one of torch's."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils import data
 
+from cachecomp import tuning
 from cachecomp.batch.indices import as_indices
 from cachecomp.kernels.ops import Ints
+from cachecomp.loader.arguments import LoaderArguments
 from cachecomp.loader.datasets import indices_of
 from cachecomp.loader.samplers import BlockShuffleSampler
-from cachecomp.loader.state import LoaderState
+from cachecomp.loader.state import EpochProgress
 
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 _AS_ARRAY = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-_MOST_AT_ONCE = 1 << 25  # A sampler far longer than its dataset stands for an endless one.
-_LOOK_AHEAD = 64  # Samples taken from the user's own sampler for one gather. It may adapt as training goes.
 
 
 class BatchGroup(NamedTuple):
-    """Consecutive batches that are gathered in one go."""
+    """Consecutive batches that are read in one go."""
 
     indices: Ints
     sizes: list[int]
-    place: int  # Of the first sample in the epoch.
+    position: int  # Of the first sample in the epoch.
     number: int  # Of the first batch.
-    single: bool = False  # Each "batch" is one sample, not to be collated.
+    is_sample: bool = False  # Each "batch" is one sample, not to be collated.
 
-    def each(self) -> Iterator["BatchGroup"]:
+    def split(self) -> Iterator["BatchGroup"]:
+        """Yields a group for each batch."""
         starts = itertools.accumulate(self.sizes, initial=0)
         for number, (start, size) in enumerate(zip(starts, self.sizes, strict=False), self.number):
-            yield BatchGroup(self.indices[start : start + size], [size], self.place + start, number, self.single)
+            yield BatchGroup(self.indices[start : start + size], [size], self.position + start, number, self.is_sample)
 
 
-def draw_seed(generator: torch.Generator | None) -> int:
+def _draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
 class IndexIterator:
-    def __init__(self, loader: data.DataLoader[Any], progress: LoaderState, before_first: Callable[[], None]) -> None:
-        """Makes the draws that torch makes on `iter(loader)`."""
-        self._progress, self._before_first = progress, before_first
-        self._single, self._workers = loader.batch_sampler is None, loader.num_workers > 0
-        self._source: Any = loader.sampler if self._single else loader.batch_sampler
-        self._sampler, self._size, self._drop_last = self._source if self._single else None, 1, False
-        if type(self._source) is data.BatchSampler and not self._single:
-            self._sampler, self._size = self._source.sampler, self._source.batch_size
+    """Yields an epoch's indices in groups of about `rows` samples, from where `progress` stands.
+
+    Making it makes the draws that torch makes on `iter(loader)`, and for a resumed epoch all that it had made.
+    """
+
+    def __init__(self, arguments: LoaderArguments, progress: EpochProgress, rows: int) -> None:
+        self._progress = progress
+        self._rows = rows
+        self._unbatched = not arguments.batched
+        self._has_workers = arguments.num_workers > 0
+        self._source = arguments.batch_sampler if arguments.batched else arguments.sampler
+        self._sampler = None if arguments.batched else arguments.sampler
+        self._batch_size = 1
+        self._drop_last = False
+        if type(arguments.batch_sampler) is data.BatchSampler:
+            self._sampler = self._source.sampler
+            self._batch_size = self._source.batch_size
             self._drop_last = self._source.drop_last
         self._batches = None if _is_array(self._sampler) else iter(self._source)
-        if progress.epoch == 0:
-            progress.seed = draw_seed(loader.generator)
-            if self._batches is not None and self._workers:
+        if progress.state.epoch == 0:
+            progress.note_seed(_draw_seed(arguments.generator))
+            if self._batches is not None and self._has_workers:
                 self._batches = iter(self._source)  # As torch does; a sampler may draw or count in `__iter__`.
-        # What torch does when it runs off the sampler's end, and after how many batches handed out it does so.
-        self.exhaust: Callable[[], object] | None = None
-        self.exhaust_after = -1
+        # Without workers, torch draws the order only when the first batch is asked for.
+        self._groups = self._draw() if self._has_workers or progress.state.first else None
 
-    def runs(self, rows: int) -> Iterator[BatchGroup]:
-        """Runs of about `rows` samples. A resumed epoch first draws, at once, all that it had drawn."""
-        if self._workers or self._progress.first:
-            return self._runs(rows)
-        return itertools.chain.from_iterable(
-            map(self._runs, [rows])
-        )  # Without workers, torch draws at the first batch.
+    def __iter__(self) -> "IndexIterator":
+        return self
 
-    def _runs(self, rows: int) -> Iterator[BatchGroup]:
-        skip = self._progress.handed
-        self._before_first()
+    def __next__(self) -> BatchGroup:
+        if self._groups is None:
+            self._groups = self._draw()
+        return next(self._groups)
+
+    def _draw(self) -> Iterator[BatchGroup]:
+        """Starts the sampler, and skips the batches that were yielded before a checkpoint."""
+        skip = self._progress.state.handed
+        self._progress.before_first_index()
         if self._batches is None:
-            return self._slices(self._array(), max(1, rows // self._size), skip)
+            return _slices(self._array(), self._batch_size, self._rows, skip, self._drop_last, self._unbatched)
+        rows = self._rows
         if type(self._source) not in _LISTS:
-            rows = min(rows, _LOOK_AHEAD if self._workers else 1)
-        place = sum(np.size(batch) for batch in itertools.islice(self._batches, skip))
-        early = list(itertools.islice(self._batches, max(0, self._progress.drawn - skip)))
-        return self._grouped(itertools.chain(early, self._batches), rows, skip, place)
-
-    def _slices(self, order: Ints, batches: int, skip: int) -> Iterator[BatchGroup]:
-        size = self._size
-        self.exhaust_after = len(order) // size + 1 - (2 if self._workers else 0)
-        end = len(order) - len(order) % size if self._drop_last else len(order)
-        for start in range(skip * size, end, batches * size):
-            indices = order[start : min(start + batches * size, end)]
-            whole, rest = divmod(len(indices), size)
-            yield BatchGroup(indices, [size] * whole + [rest] * (rest > 0), start, start // size, self._single)
-
-    def _grouped(self, batches: Iterator[Any], rows: int, number: int, place: int) -> Iterator[BatchGroup]:
-        while True:
-            indices: list[Any] = []
-            sizes: list[int] = []
-            single = False
-            for batch in batches:
-                # Without batching, a sampler may still give lists, which a Cache answers with batches.
-                single = self._single and getattr(batch, "ndim", hasattr(batch, "__iter__")) == 0
-                before = len(indices)
-                indices.extend([batch] if single else batch.tolist() if hasattr(batch, "tolist") else batch)
-                sizes.append(len(indices) - before)
-                if len(indices) >= rows:
-                    break
-            if not sizes:
-                return
-            self._progress.drawn = max(self._progress.drawn, number + len(sizes))
-            yield BatchGroup(as_indices(indices), sizes, place, number, single)
-            number, place = number + len(sizes), place + len(indices)
+            rows = min(rows, tuning.OWN_SAMPLER_LOOK_AHEAD if self._has_workers else 1)
+        position = sum(np.size(batch) for batch in itertools.islice(self._batches, skip))
+        early = list(itertools.islice(self._batches, max(0, self._progress.state.drawn - skip)))
+        return _grouped(itertools.chain(early, self._batches), self._progress, rows, skip, position, self._unbatched)
 
     def _array(self) -> Ints:
-        sampler, generator = self._sampler, getattr(self._sampler, "generator", None)
+        """Draws the whole order of a sampler whose algorithm is known."""
+        sampler = self._sampler
+        generator = getattr(sampler, "generator", None)
         match sampler:
             case BlockShuffleSampler():
                 return sampler.order()
@@ -125,20 +111,65 @@ class IndexIterator:
         return as_indices(sampler).copy()
 
     def _random(self, sampler: data.RandomSampler) -> Ints:
-        length, count, generator = len(sampler.data_source), len(sampler), sampler.generator
+        length = len(sampler.data_source)
+        count = len(sampler)
+        generator = sampler.generator
         if generator is None:
-            generator = torch.Generator().manual_seed(draw_seed(None))
+            generator = torch.Generator().manual_seed(_draw_seed(None))
         if sampler.replacement:
             return torch.randint(length, (count,), generator=generator).numpy()
         orders = [torch.randperm(length, generator=generator).numpy() for _ in range(-(-count // length))]
-        if count % length == 0 and sampler.generator is not None and not self._progress.exhausted:
-            self.exhaust = lambda: torch.randperm(length, generator=generator)  # torch draws one more, and drops it.
+        if count % length == 0 and sampler.generator is not None:
+            # torch draws one more as it runs off the sampler's end, which workers make it do two batches early.
+            due = count // self._batch_size + 1 - (2 if self._has_workers else 0)
+            self._progress.schedule_last_draw(due, functools.partial(torch.randperm, length, generator=generator))
         return (orders[0] if len(orders) == 1 else np.concatenate(orders))[:count]
 
 
+def _slices(order: Ints, size: int, rows: int, skip: int, drop_last: bool, unbatched: bool) -> Iterator[BatchGroup]:
+    """Cuts an epoch's order into groups of batches of `size` samples."""
+    end = len(order) - len(order) % size if drop_last else len(order)
+    step = max(1, rows // size) * size
+    for start in range(skip * size, end, step):
+        indices = order[start : min(start + step, end)]
+        whole, rest = divmod(len(indices), size)
+        sizes = [size] * whole
+        if rest:
+            sizes.append(rest)
+        yield BatchGroup(indices, sizes, start, start // size, unbatched)
+
+
+def _grouped(
+    batches: Iterator[Any], progress: EpochProgress, rows: int, number: int, position: int, unbatched: bool
+) -> Iterator[BatchGroup]:
+    """Collects the batches of any sampler into groups. The first has the given `number` and `position`."""
+    while True:
+        indices: list[Any] = []
+        sizes: list[int] = []
+        is_sample = False
+        for batch in batches:
+            # Without batching, a sampler may still give lists, which a Cache answers with batches.
+            is_sample = unbatched and getattr(batch, "ndim", hasattr(batch, "__iter__")) == 0
+            before = len(indices)
+            if is_sample:
+                indices.append(batch)
+            else:
+                indices.extend(batch.tolist() if hasattr(batch, "tolist") else batch)
+            sizes.append(len(indices) - before)
+            if len(indices) >= rows:
+                break
+        if not sizes:
+            return
+        progress.note_drawn(number + len(sizes))
+        yield BatchGroup(as_indices(indices), sizes, position, number, is_sample)
+        number += len(sizes)
+        position += len(indices)
+
+
 def _is_array(sampler: Any) -> bool:
+    """Tells whether the sampler's whole order can be drawn at once."""
     if type(sampler) in _LISTS:
         return len(sampler) == 0 or np.ndim(sampler[0]) == 0
     if type(sampler) is data.RandomSampler:
-        return len(sampler) <= max(_MOST_AT_ONCE, len(sampler.data_source))
+        return len(sampler) <= max(tuning.MOST_INDICES_AT_ONCE, len(sampler.data_source))
     return type(sampler) in (*_AS_ARRAY, data.DistributedSampler, BlockShuffleSampler)

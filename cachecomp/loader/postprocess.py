@@ -12,9 +12,11 @@ from cachecomp.loader.nested import map_leaves
 from cachecomp.steps import rng
 
 
-@dataclass
+@dataclass(frozen=True)
 class Postprocess:
-    cast: Cast | None
+    """Casts a batch, moves it, runs `batch_transform` on it and pins it, as far as each is asked for."""
+
+    cast: Cast
     transform: Callable[[Any], Any] | None
     pin: bool = False
     device: torch.device | None = None
@@ -23,10 +25,12 @@ class Postprocess:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.cast or self.pin or self.device) or self.transform is not None
+        """Whether it does anything to a batch."""
+        return bool(self.cast.has_work or self.pin or self.device) or self.transform is not None
 
     def __call__(self, batch: Any, number: int) -> Any:
-        if self.cast:
+        """Finishes the epoch's `number`th batch."""
+        if self.cast.has_work:
             batch = self.cast(batch)
         if self.device:
             batch = map_leaves(batch, lambda leaf: leaf.to(self.device) if hasattr(leaf, "to") else leaf)
@@ -34,7 +38,8 @@ class Postprocess:
             batch = self.transform(batch)
         elif self.transform and self.seed is not None:
             with rng.kept(self.generators):
-                rng.seed_globals(seed := rng.mix(self.seed, -number))
+                seed = rng.mix(self.seed, -number)
+                rng.seed_globals(seed)
                 for generator in self.generators:
                     generator.manual_seed(seed)
                 batch = self.transform(batch)
@@ -44,7 +49,7 @@ class Postprocess:
 
 
 def can_pin() -> bool:
-    """Warns as torch does where it cannot."""
+    """Tells whether there is pinned memory, and warns as torch does where there is none."""
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if accelerator is None or accelerator.type == "mps":
         reason = "not supported on MPS now," if accelerator else "no accelerator is found, then"

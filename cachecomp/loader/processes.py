@@ -1,9 +1,8 @@
-"""Python that the GIL would hold back runs in torch's own worker processes."""
+"""Making batches in torch's own worker processes, for Python that the GIL would hold back."""
 
 import collections
 import functools
 import itertools
-import multiprocessing
 import pickle
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,14 +13,10 @@ import torch
 from torch.utils import data
 
 from cachecomp.batch.buffers import BufferPool
-from cachecomp.loader.datasets import caches_under, subsets_digest
-from cachecomp.loader.fetcher import BatchFetcher, ExceptionWrapper, FetchTask
-
-
-def can_fork() -> bool:
-    """Other ways to start a worker need a main guard and steps that pickle, so they are only taken when asked for."""
-    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return method == "fork" and not multiprocessing.current_process().daemon
+from cachecomp.loader.arguments import LoaderArguments
+from cachecomp.loader.datasets import DatasetTree
+from cachecomp.loader.fetcher import Chunk, Collation, CpuFetcher, ExceptionWrapper, FetchTask
+from cachecomp.loader.view import DatasetView
 
 
 class _Pickled:
@@ -37,24 +32,26 @@ class _Pickled:
         return pickle.loads, (self._pickled,)
 
 
-class _Work(data.Dataset[Any]):
+class _WorkerDataset(data.Dataset[Any]):
     """What a worker takes for its dataset. To a `worker_init_fn` it shows the attributes of the real one."""
 
-    def __init__(self, dataset: Any, fetcher: BatchFetcher) -> None:
-        self._dataset, self._given = dataset, (fetcher.view, fetcher.collate_fn, fetcher.batched)
+    def __init__(self, dataset: Any, view: DatasetView, collation: Collation) -> None:
+        self._dataset = dataset
+        self._view = view
+        self._collation = collation
 
     @functools.cached_property
-    def _maker(self) -> BatchFetcher:
-        """Made in the worker, after a `worker_init_fn` may have changed the transform."""
-        view, collate_fn, batched = self._given
-        view = view.refreshed(caches_under(self._dataset))
-        return BatchFetcher(view, view.rows_of(self._dataset), collate_fn, batched, BufferPool(2).allocate, False)
+    def _fetcher(self) -> CpuFetcher:
+        """The worker's fetcher. It is made late, since a `worker_init_fn` may change the transform."""
+        tree = DatasetTree.of(self._dataset)
+        return CpuFetcher(self._view.refreshed(tree.caches), tree, self._collation, BufferPool(2).allocate)
 
     def __getitem__(self, task: FetchTask | str) -> Any:
         """Makes a task's batch. Given the digest of the caller's subsets, it tells whether the dataset has changed."""
         if isinstance(task, str):
-            return task != subsets_digest(self._dataset) or not self._given[0].is_current(caches_under(self._dataset))
-        (batch,) = self._maker.make(task)
+            tree = DatasetTree.of(self._dataset)
+            return task != tree.subsets_digest() or not self._view.is_current(tree.caches)
+        ((batch,),) = self._fetcher.fetch(task)
         if isinstance(batch, ExceptionWrapper):
             raise batch.take()
         return _Pickled(batch)
@@ -74,7 +71,9 @@ class _Work(data.Dataset[Any]):
             setattr(self._dataset, name, value)
 
 
-class _Feed:
+class _TaskSampler:
+    """The workers' sampler, which is given new tasks for each epoch."""
+
     def __init__(self) -> None:
         self.tasks: Iterator[FetchTask | str] = iter(())
 
@@ -86,38 +85,41 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def worker_options(loader: data.DataLoader[Any]) -> dict[str, Any]:
-    """The loader's arguments that concern its worker processes."""
+def worker_options(arguments: LoaderArguments) -> dict[str, Any]:
+    """Picks the loader's arguments that concern its worker processes."""
     names = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
-    return {name: getattr(loader, name) for name in (*names, "persistent_workers", "in_order")}
+    return {name: getattr(arguments, name) for name in (*names, "persistent_workers", "in_order")}
 
 
 class Processes:
-    def __init__(self, dataset: Any, fetcher: BatchFetcher, pin: bool, options: dict[str, Any]) -> None:
-        self._dataset, self._feed, self._generator = dataset, _Feed(), torch.Generator()
+    """A plain torch DataLoader whose "samples" are our batches, so that its workers behave as torch's do."""
+
+    def __init__(self, tree: DatasetTree, view: DatasetView, collation: Collation, options: dict[str, Any]) -> None:
+        self._tree = tree
+        self._sampler = _TaskSampler()
+        self._generator = torch.Generator()
         self._loader = data.DataLoader(
-            _Work(dataset, fetcher),
+            _WorkerDataset(tree.dataset, view, collation),
             batch_size=None,
-            sampler=self._feed,
+            sampler=self._sampler,
             collate_fn=_unchanged,
             generator=self._generator,
-            pin_memory=pin,
             **options,
         )
 
-    def batches(self, tasks: Iterator[FetchTask], seed: int) -> Iterator[Any]:
-        """Starts the workers at once."""
-        return self._outcomes((each for task in tasks for each in task.each()), seed)
+    def map(self, tasks: Iterator[FetchTask], seed: int) -> Iterator[Chunk]:
+        """Starts the workers at once, and yields each batch as a chunk."""
+        return self._start(_one_batch_each(tasks), seed)
 
-    def batches_or_else(
-        self, tasks: Iterator[FetchTask], seed: int, fallback: Callable[[Iterator[FetchTask]], Iterator[Any]]
-    ) -> Iterator[Any]:
-        """The same, but at the first failure, such as a full /dev/shm, the tasks that are left go to `fallback`.
+    def map_or_else(
+        self, tasks: Iterator[FetchTask], seed: int, fallback: Callable[[Iterator[FetchTask]], Iterator[Chunk]]
+    ) -> Iterator[Chunk]:
+        """Does as `map`, but at the first failure, such as a full /dev/shm, gives the remaining tasks to `fallback`.
 
         A batch depends on its task alone, so it comes out the same there, and so does an error of the user's.
         """
         waiting: collections.deque[FetchTask] = collections.deque()
-        singles = (each for task in tasks for each in task.each())
+        singles = _one_batch_each(tasks)
 
         def noted() -> Iterator[FetchTask]:
             for task in singles:
@@ -125,37 +127,44 @@ class Processes:
                 yield task
 
         try:
-            outcomes = self._outcomes(noted(), seed)
+            chunks = self._start(noted(), seed)
         except OSError:  # The workers' queues need /dev/shm too.
             return fallback(itertools.chain(waiting, singles))
-        return _until_failure(outcomes, waiting, lambda: fallback(itertools.chain(waiting, singles)))
+        return _until_failure(chunks, waiting, lambda: fallback(itertools.chain(waiting, singles)))
 
     def init_matters(self, seed: int) -> bool:
         """Runs `worker_init_fn` in each worker, and tells whether it failed or changed the dataset there."""
-        questions = [subsets_digest(self._dataset)] * self._loader.num_workers
-        return any(list(self._outcomes(iter(questions), seed)))
+        questions = [self._tree.subsets_digest()] * self._loader.num_workers
+        answers = [answer for (answer,) in self._start(iter(questions), seed)]
+        return any(answers)
 
-    def _outcomes(self, tasks: Iterator[FetchTask | str], seed: int) -> Iterator[Any]:
-        self._feed.tasks = tasks
+    def _start(self, tasks: Iterator[FetchTask | str], seed: int) -> Iterator[Chunk]:
+        self._sampler.tasks = tasks
         self._generator.manual_seed(seed)
-        return _with_failures(iter(self._loader))
+        return _as_chunks(iter(self._loader))
+
+
+def _one_batch_each(tasks: Iterator[FetchTask]) -> Iterator[FetchTask]:
+    return (single for task in tasks for single in task.split())
 
 
 def _until_failure(
-    outcomes: Iterator[Any], waiting: collections.deque[FetchTask], rest: Callable[[], Iterator[Any]]
-) -> Iterator[Any]:
-    for outcome in outcomes:
-        if isinstance(outcome, ExceptionWrapper):
+    chunks: Iterator[Chunk], waiting: collections.deque[FetchTask], rest: Callable[[], Iterator[Chunk]]
+) -> Iterator[Chunk]:
+    """Yields chunks and strikes their tasks off `waiting`. In place of a failed one, it goes on with `rest`."""
+    for chunk in chunks:
+        if isinstance(chunk[0], ExceptionWrapper):
             break
         waiting.popleft()
-        yield outcome
+        yield chunk
     else:
         return
-    del outcomes, outcome  # Stops the workers.
+    del chunks, chunk  # Stops the workers.
     yield from rest()
 
 
-def _with_failures(batches: Iterator[Any]) -> Iterator[Any]:
+def _as_chunks(batches: Iterator[Any]) -> Iterator[Chunk]:
+    """Yields a chunk for each batch of torch's iterator, or for the error in its place."""
     while True:
         try:
             batch = next(batches)
@@ -164,4 +173,4 @@ def _with_failures(batches: Iterator[Any]) -> Iterator[Any]:
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # torch's frames hold the error in a cycle, and the workers.
             batch = ExceptionWrapper(error)
-        yield batch
+        yield [batch]

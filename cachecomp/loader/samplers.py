@@ -1,11 +1,10 @@
-"""A sampler for disks that are slow to seek, and finding the samplers of a loader."""
+"""A sampler for disks that are slow to seek."""
 
 from collections.abc import Iterator, Sized
-from typing import Any
 
 import numpy as np
 import torch.distributed
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DistributedSampler
 
 from cachecomp.kernels.ops import Ints
 from cachecomp.steps.rng import mix
@@ -34,29 +33,22 @@ class BlockShuffleSampler(DistributedSampler[int]):
         if num_replicas is None and not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             num_replicas, rank = 1, rank or 0
         super().__init__(dataset, num_replicas, rank, seed=seed, drop_last=drop_last)  # type: ignore[arg-type]
-        self.block_size, self.window_blocks, self._length = block_size, window_blocks, len(dataset)
+        self.block_size = block_size
+        self.window_blocks = window_blocks
+        self._length = len(dataset)
 
     def __iter__(self) -> Iterator[int]:
         indices: list[int] = self.order().tolist()
         return iter(indices)
 
     def order(self) -> Ints:
-        """This replica's indices for the current epoch."""
+        """Gives this replica's indices for the current epoch."""
         random = np.random.default_rng(mix(self.seed, self.epoch))
         blocks = -(-self._length // self.block_size)
-        # Blocks are dealt out like cards: each stretch of the dataset gives one to each window of each replica.
-        hands = self.num_replicas * -(-blocks // (self.window_blocks * self.num_replicas))
-        dealt = random.permuted(np.arange(-(-blocks // hands) * hands).reshape(-1, hands), axis=1).T
-        windows = [(hand[:, None] * self.block_size + np.arange(self.block_size)).ravel() for hand in dealt]
+        # Each stretch of the dataset gives one block to each window of each replica.
+        count = self.num_replicas * -(-blocks // (self.window_blocks * self.num_replicas))
+        stretches = np.arange(-(-blocks // count) * count).reshape(-1, count)
+        blocks_of_windows = random.permuted(stretches, axis=1).T
+        windows = [(own[:, None] * self.block_size + np.arange(self.block_size)).ravel() for own in blocks_of_windows]
         order = np.concatenate([random.permutation(window[window < self._length]) for window in windows])
         return np.resize(order, self.total_size)[self.rank * self.num_samples : (self.rank + 1) * self.num_samples]
-
-
-def samplers_of(loader: DataLoader[Any]) -> list[Any]:
-    """The loader's samplers, and those that they wrap."""
-    found: list[Any] = []
-    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    while sampler is not None and all(sampler is not each for each in found):
-        found.append(sampler)
-        sampler = getattr(sampler, "sampler", None)
-    return found

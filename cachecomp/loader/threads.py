@@ -24,7 +24,9 @@ class Prefetcher(Generic[Task, Result]):
     def __init__(
         self, work: Callable[[Task], Result], tasks: Iterator[Task], threads: int, ahead: int, timeout: float
     ) -> None:
-        self._work, self._tasks, self._timeout = work, tasks, timeout
+        self._work = work
+        self._tasks = tasks
+        self._timeout = timeout
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._pending: collections.deque[tuple[Task, queue.SimpleQueue[Any]]] = collections.deque()
         self._owner = weakref.ref(self, self._jobs.put)

@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import cachecomp
-from cachecomp.loader import placement as placing
+from cachecomp import tuning
 from tests.support import EVAL, MEAN, STD, TRAIN, assert_same
 
 PLACEMENTS = ["resident", "mapped", "staged"]
@@ -37,7 +37,7 @@ def test_without_random_steps_batches_are_torchs(gpu, photos, photo_cache, place
 
 
 def test_random_batches_are_the_cpus_and_the_same_in_every_placement(gpu, photo_cache, monkeypatch):
-    monkeypatch.setattr(placing, "_LAUNCH_BYTES", 20_000)  # When mapped, two batches for a launch.
+    monkeypatch.setattr(tuning, "LAUNCH_BYTES", 20_000)  # When mapped, two batches for a launch.
     cache = photo_cache.with_transform(TRAIN)
     runs = [gpu.batches(seeded(cache, 2, sampler=FEW, device="cuda", placement=each)) for each in PLACEMENTS]
     assert_same(runs[1:], runs[:-1])

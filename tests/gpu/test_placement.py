@@ -9,7 +9,6 @@ import cachecomp
 from cachecomp import CacheError, machine
 from cachecomp.kernels.cuda import driver
 from cachecomp.kernels.cuda.runtime import Cuda
-from cachecomp.loader import executors
 from tests.gpu.standin import StandIn
 from tests.support import EVAL, TRAIN, assert_same, run_python
 
@@ -38,13 +37,13 @@ def assert_stages(gpu, cache, why):
 
 
 @pytest.mark.parametrize(
-    ("card", "free", "ranks", "name"),
+    ("total", "free", "ranks", "name"),
     [(11, 11, 1, "resident"), (9, 9, 1, "mapped"), (100, 3, 1, "mapped"), (19, 19, 2, "mapped")],
 )
-def test_auto_takes_a_small_share_of_the_card(standin, cache, size, monkeypatch, card, free, ranks, name):
+def test_auto_takes_a_small_share_of_the_gpu(standin, cache, size, monkeypatch, total, free, ranks, name):
     monkeypatch.setattr(machine, "memory_room", lambda: 64 * GB)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    standin.cuda.card, standin.cuda.free = card * size, free * size
+    standin.cuda.card, standin.cuda.free = total * size, free * size
     assert loader(cache).placed.name == name
 
 
@@ -69,13 +68,31 @@ def test_auto_pins_only_what_the_host_can_spare(standin, cache, size, monkeypatc
     assert loader(cache, sampler=sampler).placed.name == name
 
 
-def test_staging_prefetches_less_where_memory_is_short(standin, cache, monkeypatch):
-    aheads, prefetched = [], executors.Prefetcher
-    monkeypatch.setattr(executors, "Prefetcher", lambda *given: aheads.append(given[3]) or prefetched(*given))
-    for room in (64 * GB, 1 << 20):
-        monkeypatch.setattr(machine, "memory_room", lambda room=room: room)
-        iter(loader(cache, "staged", num_workers=1, prefetch_factor=8))
-    assert aheads == [8, 1]
+@pytest.mark.parametrize(("room", "reads"), [(64 * GB, 8), (1 << 20, 1)])
+def test_staging_prefetches_less_where_memory_is_short(standin, cache, monkeypatch, room, reads):
+    monkeypatch.setattr(machine, "memory_room", lambda: room)
+    batches = iter([[0] * 64] * 20)
+    staged = cachecomp.DataLoader(
+        cache, batch_sampler=batches, num_workers=1, prefetch_factor=8, device="cuda", placement="staged"
+    )
+    assert f"1 thread, up to {reads} read" in staged.explain()
+    iter(staged)
+    assert len(list(batches)) == 20 - reads
+
+
+def test_explain_tells_what_runs_on_the_gpu(standin, cache):
+    resident = loader(cache, "resident").explain()
+    assert "by the GPU's kernels" in resident
+    assert "Device: cuda, resident, because it was asked for." in resident
+    assert "by the CPU's kernels" in loader(cache, collate_fn=list).explain()
+
+
+def test_worker_processes_leave_the_gpu_only_the_upload(standin, cache):
+    in_processes = loader(cache, worker_type="process", num_workers=1)
+    assert_same(standin.batches(in_processes), list(loader(cache, device=None)))
+    assert standin.cuda.launches == []
+    with pytest.raises(CacheError, match="worker processes never use CUDA"):
+        iter(loader(cache, "resident", worker_type="process"))
 
 
 def test_a_refused_registration_leaves_nothing_pinned(standin, cache, size, monkeypatch):
@@ -99,7 +116,7 @@ def test_a_real_refusal_leaves_no_error_behind():
 def test_a_named_placement_that_does_not_fit_says_so(standin, cache, size, monkeypatch):
     standin.cuda.free = size // 2
     monkeypatch.setattr(machine, "memory_room", lambda: size // 2)
-    with pytest.raises(CacheError, match="card has no room"):
+    with pytest.raises(CacheError, match="GPU has no room"):
         iter(loader(cache, "resident"))
     with pytest.raises(CacheError, match=r"takes 0\.\d MB, and 0\.\d MB of host memory"):
         iter(loader(cache, "mapped"))
@@ -167,42 +184,71 @@ def test_loading_on_the_cpu_does_not_import_triton(numbers):
 
 
 class Library:
-    """Stands in for libcuda, behind real C calls with the types of cuda.h."""
+    """Stands in for libcuda, behind real C calls with the types of cuda.h. It keeps the state that the driver would."""
+
+    DEVICE, CONTEXT, DEVICE_ADDRESS = 7, 5 << 40, 9 << 40  # Of the second GPU. Most need more than 32 bits.
 
     def __init__(self, failing):
-        self.calls, self._failing = [], failing
+        self.retained, self.contexts, self.registered = 0, [], {}
         pointer, address, number = ctypes.POINTER, ctypes.c_void_p, ctypes.c_int
-        self._add("cuDeviceGet", 7, pointer(number), number)
-        self._add("cuDevicePrimaryCtxRetain", 5 << 40, pointer(address), number)
-        self._add("cuCtxPushCurrent_v2", None, address)
-        self._add("cuMemHostRegister_v2", None, address, ctypes.c_size_t, ctypes.c_uint)
-        self._add("cuMemHostGetDevicePointer_v2", 9 << 40, pointer(ctypes.c_uint64), address, ctypes.c_uint)
-        self._add("cuMemHostUnregister", None, address)
-        self._add("cuCtxPopCurrent_v2", 5 << 40, pointer(address))
-        self._add("cuDevicePrimaryCtxRelease_v2", None, number)
+        for name, function, *types in [
+            ("cuDeviceGet", self._device, pointer(number), number),
+            ("cuDevicePrimaryCtxRetain", self._retain, pointer(address), number),
+            ("cuDevicePrimaryCtxRelease_v2", self._release, number),
+            ("cuCtxPushCurrent_v2", self.contexts.append, address),
+            ("cuCtxPopCurrent_v2", self._pop, pointer(address)),
+            ("cuMemHostRegister_v2", self._register, address, ctypes.c_size_t, ctypes.c_uint),
+            ("cuMemHostGetDevicePointer_v2", self._device_address, pointer(ctypes.c_uint64), address, ctypes.c_uint),
+            ("cuMemHostUnregister", self._unregister, address),
+        ]:
+            self._add(name, (lambda *_: 801) if name == failing else function, types)
         self.cuGetErrorName = lambda code, text: setattr(text._obj, "value", b"CUDA_ERROR_NOT_SUPPORTED")
 
-    def _add(self, name, result, *types):
-        def function(*arguments):
-            if result:
-                arguments[0][0] = result
-            self.calls.append((name, *arguments[bool(result) :]))
-            return 801 * (name == self._failing)
-
-        callback = ctypes.CFUNCTYPE(ctypes.c_int, *types)(function)
+    def _add(self, name, function, types):
+        callback = ctypes.CFUNCTYPE(ctypes.c_int, *types)(lambda *arguments: int(function(*arguments) or 0))
         setattr(self, name, ctypes.cast(callback, ctypes.CFUNCTYPE(ctypes.c_int)))  # Untyped, as a CDLL's are.
 
+    def _device(self, result, ordinal):
+        result[0] = self.DEVICE - 1 + ordinal
 
-@pytest.mark.parametrize("failing", [None, "cuMemHostRegister_v2", "cuMemHostGetDevicePointer_v2"])
-def test_the_driver_is_called_in_torchs_context_and_left_as_it_was(monkeypatch, failing):
-    library, address = Library(failing), 3 << 40
+    def _retain(self, result, device):
+        result[0] = self.CONTEXT
+        self.retained += 1
+        return device != self.DEVICE
+
+    def _release(self, device):
+        self.retained -= device == self.DEVICE
+
+    def _pop(self, result):
+        self.contexts.pop()
+
+    def _register(self, address, size, flags):
+        self.registered[address] = size, flags
+        return self.contexts != [self.CONTEXT]
+
+    def _device_address(self, result, address, flags):
+        result[0] = self.DEVICE_ADDRESS
+        return flags or address not in self.registered or self.contexts != [self.CONTEXT]
+
+    def _unregister(self, address):
+        if self.contexts == [self.CONTEXT]:
+            del self.registered[address]
+
+
+def test_memory_is_registered_read_only_in_torchs_context(monkeypatch):
+    library, address = Library(None), 3 << 40
     monkeypatch.setattr(driver, "_library", lambda: library)
-    pinning = [("cuMemHostRegister_v2", address, 8 * GB, 10), ("cuMemHostGetDevicePointer_v2", address, 0)]
-    if failing:
-        with pytest.raises(driver.DriverError, match=f"{failing}: CUDA_ERROR_NOT_SUPPORTED"):
-            driver.register(1, address, 8 * GB)
-        pinning = pinning[:1] if failing == pinning[0][0] else [*pinning, ("cuMemHostUnregister", address)]
-    else:
-        assert driver.register(1, address, 8 * GB) == 9 << 40
-    before = [("cuDeviceGet", 1), ("cuDevicePrimaryCtxRetain", 7), ("cuCtxPushCurrent_v2", 5 << 40)]
-    assert library.calls == [*before, *pinning, ("cuCtxPopCurrent_v2",), ("cuDevicePrimaryCtxRelease_v2", 7)]
+    assert driver.register(1, address, 8 * GB) == library.DEVICE_ADDRESS
+    assert library.registered == {address: (8 * GB, 8 | 2)}  # Read-only and mapped.
+    assert (library.retained, library.contexts) == (0, [])
+    driver.unregister(1, address)
+    assert (library.retained, library.contexts, library.registered) == (0, [], {})
+
+
+@pytest.mark.parametrize("failing", ["cuMemHostRegister_v2", "cuMemHostGetDevicePointer_v2"])
+def test_a_refusal_leaves_the_driver_as_it_was(monkeypatch, failing):
+    library = Library(failing)
+    monkeypatch.setattr(driver, "_library", lambda: library)
+    with pytest.raises(driver.DriverError, match=f"{failing}: CUDA_ERROR_NOT_SUPPORTED"):
+        driver.register(1, 3 << 40, 8 * GB)
+    assert (library.retained, library.contexts, library.registered) == (0, [], {})

@@ -8,8 +8,8 @@ from torch.utils import data
 from torchvision import transforms as T
 
 import cachecomp
+from cachecomp import tuning
 from cachecomp.batch import buffers
-from cachecomp.loader import placement as placing
 from cachecomp.loader import postprocess
 from tests.support import EVAL, assert_same
 
@@ -20,7 +20,7 @@ CROP = T.Compose([T.CenterCrop(16), T.ToTensor()])
 @pytest.mark.parametrize("side_leads", [False, True])
 @pytest.mark.parametrize("how", ["resident", "mapped", "staged", "collate_fn"])
 def test_batches_stay_valid_while_the_consumers_stream_lags(gpu, photo_cache, monkeypatch, how, side_leads):
-    monkeypatch.setattr(placing, "_LAUNCH_BYTES", 1)
+    monkeypatch.setattr(tuning, "LAUNCH_BYTES", 1)
     if side_leads and hasattr(gpu.cuda, "side"):
         gpu.cuda.side.prompt = True
     cache, slow = data.Subset(photo_cache.with_transform(CROP), range(0, 40, 5)), gpu.new_stream(slow=True)
@@ -54,7 +54,7 @@ def test_kept_batches_are_never_overwritten_and_writing_never_reaches_the_cache(
 
 
 def test_work_runs_ahead_but_a_lagging_consumer_does_not_fill_the_card(standin, photo_cache, monkeypatch):
-    monkeypatch.setattr(placing, "_LAUNCH_BYTES", 1)
+    monkeypatch.setattr(tuning, "LAUNCH_BYTES", 1)
     cuda, slow = standin.cuda, standin.new_stream(slow=True)
     loader = cachecomp.DataLoader(photo_cache.with_transform(CROP), sampler=range(12), device="cuda")
     with standin.on(slow):
@@ -65,7 +65,7 @@ def test_work_runs_ahead_but_a_lagging_consumer_does_not_fill_the_card(standin, 
 
 
 def test_running_out_of_memory_loses_no_other_batch(standin, photo_cache, monkeypatch):
-    monkeypatch.setattr(placing, "_LAUNCH_BYTES", 1)
+    monkeypatch.setattr(tuning, "LAUNCH_BYTES", 1)
     batches = iter(cachecomp.DataLoader(photo_cache.with_transform(CROP), sampler=[0, 1, 2, 20, 39], device="cuda"))
     next(batches)
     with monkeypatch.context() as full:

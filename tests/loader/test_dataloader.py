@@ -57,7 +57,9 @@ def test_wrong_arguments_raise_what_torch_raises(numbers, arguments):
     gc.collect()
 
 
-@pytest.mark.parametrize("arguments", [{"dtype": torch.int8}, {"memory_format": "nhwc"}, {"placement": "gpu"}])
+@pytest.mark.parametrize(
+    "arguments", [{"dtype": torch.int8}, {"memory_format": "nhwc"}, {"placement": "gpu"}, {"worker_type": "fibre"}]
+)
 def test_wrong_arguments_of_our_own_are_named(numbers, arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         cachecomp.DataLoader(numbers[1], **arguments)
@@ -108,7 +110,7 @@ def test_dtype_leaves_targets_their_precision_and_needs_floats(tmp_path, photo_c
         next(iter(cachecomp.DataLoader(raw, 4, dtype=torch.half)))
 
 
-def test_subsets_and_concatenations_are_gathered_whole(photos, photo_cache, tmp_path, monkeypatch):
+def test_subsets_and_concatenations_are_gathered_whole(photos, photo_cache, tmp_path):
     other = T.Compose([T.Resize((16, 16)), T.ToTensor()])
     folders = [ImageFolder(photos, each) for each in (EVAL, EVAL, EVAL, other)]
     caches = [cachecomp.build(folder, tmp_path / str(number)) for number, folder in enumerate(folders[:2])]
@@ -119,12 +121,12 @@ def test_subsets_and_concatenations_are_gathered_whole(photos, photo_cache, tmp_
         nested = data.Subset(data.ConcatDataset([second, b, data.Subset(d, torch.tensor([-1, 3]))]), range(1, 54, 2))
         return [first, a + b, a + a, data.ConcatDataset([c, a, d, b]), nested]
 
-    monkeypatch.setattr(cachecomp.Cache, "_gather", None)  # The way that torch's own loader would take.
     for ours, theirs in zip(arrangements(*caches), arrangements(*folders), strict=True):
         loaders = [
             kind(each, 9, shuffle=True, generator=torch.Generator().manual_seed(1))
             for kind, each in ((cachecomp.DataLoader, ours), (data.DataLoader, theirs))
         ]
+        assert "by the CPU's kernels" in loaders[0].explain()
         assert_same(*map(list, loaders))
 
 

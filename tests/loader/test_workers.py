@@ -8,7 +8,7 @@ from torch.utils import data
 from torchvision import transforms as T
 
 import cachecomp
-from cachecomp.loader import dataloader
+from cachecomp import machine
 from tests.support import EVAL, assert_same
 
 SETTINGS = {"offset": 0}
@@ -94,7 +94,7 @@ def test_batches_may_overtake_a_slow_one(numbers, tmp_path):
 
 
 def test_automatic_workers_go_on_when_shared_memory_runs_out(numbers, monkeypatch):
-    monkeypatch.setattr(dataloader, "cores", lambda: 2)
+    monkeypatch.setattr(machine, "cores", lambda: 2)
 
     def step(index):
         time.sleep(0.001)
