@@ -16,8 +16,6 @@ from cachecomp.steps.counter_rng import CounterRng
 from cachecomp.store.concat import partition
 from cachecomp.store.leaf import Leaf
 
-__all__ = ["gather_concatenated", "partition"]
-
 
 def gather_concatenated(
     readers: Sequence[BatchReader], ends: Ints, indices: Ints, draws: CounterRng, allocate: Allocate

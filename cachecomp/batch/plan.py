@@ -52,9 +52,6 @@ class StoredSchema:
         return {str(position): stored for position, stored in enumerate(field_names(manifest.sample))}
 
 
-Schema = StoredSchema
-
-
 def _renamed(node: Node, names: Iterator[str]) -> Node:
     """The node with each of its fields, in order, given the next name."""
     if isinstance(node, str):

@@ -28,7 +28,7 @@ class ReadAhead:
         """Rows are read in aligned blocks of `block_size`, for a sampler that will want a row's neighbours soon."""
         can_advise = hasattr(mmap, "MADV_WILLNEED")
         self._fields = [field for field in fields if can_advise and field.size > tuning.READ_AHEAD_FIELD_BYTES]
-        self.block_size = block_size
+        self._block_size = block_size
         self._gathers_left = 1  # That are prefetched without first trying some rows.
         self._met_disk = False
 
@@ -40,7 +40,7 @@ class ReadAhead:
         if self._gathers_left <= 0 and len(indices) >= 8 * tuning.READ_AHEAD_TRIED_ROWS:
             self._prefetch(indices[:: -(len(indices) // tuning.READ_AHEAD_TRIED_ROWS)].copy())
         if self._gathers_left > 0 or _blocks_read() > blocks_read:
-            self._prefetch(indices if self.block_size == 1 else self._whole_blocks(indices))
+            self._prefetch(indices if self._block_size == 1 else self._whole_blocks(indices))
         return blocks_read
 
     def after(self, blocks_read: int) -> None:
@@ -54,8 +54,8 @@ class ReadAhead:
             self._gathers_left -= 1
 
     def _whole_blocks(self, indices: Ints) -> Ints:
-        starts = np.unique(indices // self.block_size) * self.block_size
-        rows: Ints = (starts[:, None] + np.arange(self.block_size)).ravel()
+        starts = np.unique(indices // self._block_size) * self._block_size
+        rows: Ints = (starts[:, None] + np.arange(self._block_size)).ravel()
         return rows[rows < self._fields[0].rows]
 
     def _prefetch(self, indices: Ints) -> None:

@@ -1,32 +1,21 @@
 """Executing a read plan on opened caches: from row indices and a seed to columns, samples and batches."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-
-import torch
+from collections.abc import Sequence
 
 from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.collate import Collator
 from cachecomp.batch.columns import Columns
 from cachecomp.batch.cpu import make_column
 from cachecomp.batch.outputs import OutputLoop
-from cachecomp.batch.plan import OutputFormat, ReadPlan, StoredSchema, plan_reads
+from cachecomp.batch.plan import ReadPlan, StoredSchema
 from cachecomp.batch.readahead import ReadAhead
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints
 from cachecomp.steps.counter_rng import CounterRng
-from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.concat import ConcatField
 from cachecomp.store.field_reader import FieldReader
 from cachecomp.store.generation import Generation
-from cachecomp.store.structure import Key, Node, field_names, substitute
-
-__all__ = ["BatchReader", "Columns", "numbered"]
-
-
-def numbered(sample: Node) -> Node:
-    """With fields named by their place, so that caches from different sources can be compared."""
-    return substitute(sample, {name: str(place) for place, name in enumerate(field_names(sample))})
 
 
 class BatchReader:
@@ -35,32 +24,20 @@ class BatchReader:
     `gather` makes columns. `samples`, `batch`, `batches` and `finish` are those of the plan's `Collator`.
     """
 
-    def __init__(
-        self,
-        generations: Sequence[Generation],
-        plan: ReadPlan | Sequence[Pipeline],
-        dtypes: Mapping[Key | None, torch.dtype] | None = None,
-        channels_last: Collection[Key | None] = (),
-        block_size: int = 1,
-    ) -> None:
+    def __init__(self, generations: Sequence[Generation], plan: ReadPlan, block_size: int = 1) -> None:
         """The plan's fields are named as by `StoredSchema.of`. `block_size` is for `ReadAhead`."""
-        if not isinstance(plan, ReadPlan):
-            plan = plan_reads(StoredSchema.of(generations[0].manifest), plan, OutputFormat(dtypes or {}, channels_last))
         _require_own_steps(generations[0], plan)
         self.generations = generations
         self.plan = plan
+        self.block_size = block_size
         self._stored_names = [StoredSchema.stored_names(generation.manifest) for generation in generations]
         self.fields = {output.field: self._field(output.field) for output in plan.outputs}
-        self.ahead = ReadAhead(self.fields.values(), block_size)
-        self._loop = OutputLoop(plan, self.fields, self.ahead)
+        self._loop = OutputLoop(plan, self.fields, ReadAhead(self.fields.values(), block_size))
         collator = Collator(plan)
         self.samples = collator.samples
         self.batch = collator.batch
         self.batches = collator.batches
         self.finish = collator.finish
-        self.sample, self.random, self.per_sample = plan.sample, plan.random, collator._per_sample
-        self.programs = {output.name: output.program for output in plan.outputs if output.program}
-        self.leaves = {output.name: output.leaf for output in plan.outputs}
 
     def gather(self, indices: Ints, draws: CounterRng, allocate: Allocate) -> Columns:
         """Make each output's column on the CPU. No Python step runs yet, so any thread may call it."""

@@ -97,4 +97,4 @@ def stored_in(generation: Generation, damaged: Collection[str]) -> set[Dependenc
         return set()
     if any(shard.path in damaged for shard in [*field.shards, *(field.index.shards if field.index else ())]):
         return None
-    return {Dependency(*json.loads(row)) for row in generation.map(field).whole().texts()}
+    return {Dependency(*json.loads(row)) for row in generation.reader(field).whole().texts()}

@@ -69,7 +69,7 @@ def stored_files(generation: Generation, node: Node) -> dict[str, tuple[Leaf, li
 
 def _shard_files(generation: Generation, field: FieldRecord) -> list[ShardFile]:
     rows = generation.manifest.rows_of(field)
-    shapes = generation.map(field.index).whole().data[:, 1:] if field.index else None
+    shapes = generation.reader(field.index).whole().data[:, 1:] if field.index else None
     files = []
     for number, shard in enumerate(field.shards):
         start = number * field.shard_rows
@@ -91,7 +91,7 @@ def published_groups(generation: Generation, name: str, damaged: Collection[str]
     if any(shard.path in damaged for field in needed_for_all for shard in field.shards):
         return []
     try:
-        keys = generation.map(keys_field).whole().data
+        keys = generation.reader(keys_field).whole().data
         stored = stored_files(generation, provenance.node)
     except CacheError:
         return []

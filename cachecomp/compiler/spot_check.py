@@ -82,7 +82,7 @@ def check_streamed(snapshot: Snapshot, previous: Generation, recorder: Recorder)
         encoder = SampleEncoder(name, InMemory(values), pipelines)
         for index in choose(np.setdiff1d(np.arange(len(values)), skipped)):
             made, place = encoder.row(index, recorder), index - bisect.bisect(skipped, index)
-            stored = {field: previous.map(previous.manifest.fields[field]).row(place) for field in field_names(node)}
+            stored = {field: previous.reader(previous.manifest.fields[field]).row(place) for field in field_names(node)}
             if made.layout is None or made.layout.node != node or not _has_arrays(made, stored):
                 return name_of(index)
     return None

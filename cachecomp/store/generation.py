@@ -42,7 +42,7 @@ def try_open(root: Path, manifest: Manifest | None) -> "Generation | None":
 class Generation:
     """One build of a cache, with a shared lock on its manifest that keeps later builds from removing it.
 
-    `provider` decides where shards come from, and `map` how rows are read from them.
+    `provider` decides where shards come from, and `reader` how rows are read from them.
     """
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
@@ -66,9 +66,9 @@ class Generation:
         """A new provider of a field's shards."""
         return MappedShards(self.folder, record, self.header)
 
-    def map(self, record: FieldRecord) -> FieldReader:
+    def reader(self, record: FieldRecord) -> FieldReader:
         """A new reader of a field's rows. Raises CacheError if a shard is missing or its index cannot be right."""
-        index = self.map(record.index) if record.index else None
+        index = self.reader(record.index) if record.index else None
         field = RawField(record, self.manifest.rows_of(record), self.provider(record), index, self.folder)
         field.check_index()
         return field
@@ -76,7 +76,7 @@ class Generation:
     @functools.cached_property
     def fields(self) -> dict[str, FieldReader]:
         """A reader for each field of the samples."""
-        fields = {name: self.map(record) for name, record in self.manifest.fields.items()}
+        fields = {name: self.reader(record) for name, record in self.manifest.fields.items()}
         for name, field in fields.items():
             if field.leaf.kind == "pil":
                 field.info = self.extras.get(info_name(name))
@@ -85,4 +85,4 @@ class Generation:
     @functools.cached_property
     def extras(self) -> dict[str, FieldReader]:
         """A reader for each field that is no part of the samples, such as the paths of their files."""
-        return {name: self.map(record) for name, record in self.manifest.extras.items()}
+        return {name: self.reader(record) for name, record in self.manifest.extras.items()}

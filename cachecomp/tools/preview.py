@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cachecomp.cache import Cache
+from cachecomp.cache import Cache, generation_of, pipelines_of
 from cachecomp.errors import CacheError
 from cachecomp.steps import rng
 from cachecomp.steps.pipeline import Pipeline
@@ -35,18 +35,19 @@ def write_preview(caches: Mapping[str, Cache], file: str, *, samples: int, views
         raise CacheError(f"There is no folder {path.parent} to write {path.name} in. Create it, or change -o.")
     sections, notes = [], []
     for name, cache in caches.items():
-        if not image_fields(cache._manifest):
-            notes.append(f"{name} has no image to show: its fields are {', '.join(cache._manifest.fields)}.")
+        generation = generation_of(cache)
+        if not image_fields(generation.manifest):
+            notes.append(f"{name} has no image to show: its fields are {', '.join(generation.manifest.fields)}.")
             continue
-        pipelines = [_runnable(pipeline) for pipeline in cache._pipelines]
+        pipelines = [_runnable(pipeline) for pipeline in pipelines_of(cache)]
         heading = f"{name}: {counted(len(cache), 'sample')}"
-        for whole, run in zip(cache._pipelines, pipelines, strict=True):
+        for whole, run in zip(pipelines_of(cache), pipelines, strict=True):
             if absent := whole.live[len(run.live) :]:
                 heading += f"; shown without {', '.join(map(str, absent))}"
                 notes.append(f"{name}: the live steps stop before your own {absent[0]}, as a cache holds no code.")
         with rng.kept():
             rng.seed_globals(seed)
-            sections.append((heading, _captioned_samples(Cache(cache._generation, pipelines), samples, views, seed)))
+            sections.append((heading, _captioned_samples(Cache(generation, pipelines), samples, views, seed)))
     if not sections:
         raise CacheError(f"{' '.join(notes)} `cachecomp inspect` describes such a cache.")
     draw_sheet(sections).save(path)
@@ -61,9 +62,10 @@ def _runnable(pipeline: Pipeline) -> Pipeline:
 
 def _captioned_samples(cache: Cache, samples: int, views: int, seed: int) -> list[CaptionedSample]:
     """An entry for each image of some samples: the stored image, then `views` results of the live steps."""
-    manifest, fields = cache._manifest, cache._generation.fields
+    generation = generation_of(cache)
+    manifest, fields = generation.manifest, generation.fields
     images = image_fields(manifest)
-    live = [step for pipeline in cache._pipelines for step in pipeline.live]
+    live = [step for pipeline in pipelines_of(cache) for step in pipeline.live]
     if all(step.is_deterministic for step in live):  # Further views would be the same.
         views = min(views, 1 if live else 0)
     target = fields[manifest.targets] if manifest.targets else None
@@ -98,7 +100,7 @@ def _pictures(
     """Draw a stored image, and what it became in each sample, where it lies under `keys`."""
     cached: list[Step] = []
     live: list[Step] = []
-    for pipeline in cache._pipelines:
+    for pipeline in pipelines_of(cache):
         if not pipeline.members or set(pipeline.members) & set(keys[:1]):
             cached += pipeline.cached
             live += pipeline.live

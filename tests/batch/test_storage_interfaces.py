@@ -82,8 +82,8 @@ class Inflating(FieldReader):
 
 
 class Decoding(Generation):
-    def map(self, record):
-        return Inflating(super().map(record))
+    def reader(self, record):
+        return Inflating(super().reader(record))
 
 
 @pytest.fixture(params=[Evicting, Decoding])

@@ -61,7 +61,7 @@ class CudaBackend:
         self.on_host = [
             field for name, field in reader.fields.items() if not isinstance(transfers.get(name), DirectTransfer)
         ]
-        self._loop = OutputLoop(reader.plan, reader.fields, ReadAhead(self.on_host, reader.ahead.block_size))
+        self._loop = OutputLoop(reader.plan, reader.fields, ReadAhead(self.on_host, reader.block_size))
         outputs = reader.plan.outputs
         self._stacked = {output.name for output in outputs if _is_stacked(reader, output)}
         # Whether every tensor of a batch is on the GPU after collating.

@@ -58,7 +58,7 @@ class PinnedMmap(DeviceStorage):
 
     def __init__(self, cuda: Cuda, generation: Generation, name: str) -> None:
         super().__init__(cuda, generation, name)
-        (lease,) = generation.map(generation.manifest.fields[name]).lease_all()
+        (lease,) = generation.reader(generation.manifest.fields[name]).lease_all()
         pinned: list[int] = []
         release = weakref.finalize(self, _unpin, cuda, pinned, lease, os.getpid())
         release.atexit = False
