@@ -1,6 +1,6 @@
 """Giving the model's input in a batch its `dtype` and `memory_format`. Targets are left as they are."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,14 @@ from cachecomp.store.structure import Key
 Dtypes = torch.dtype | Mapping[Key, torch.dtype] | None
 Change = Callable[[torch.Tensor], torch.Tensor]
 _TARGET_TYPES = ("Mask", "BoundingBoxes", "KeyPoints")
+_TARGET_NAMES = ("target", "targets", "label", "labels", "y", "mask", "masks", "depth", "gt")
 
 
-class _NoImage(Exception):
-    """Nothing tells which member of a dict is the input."""
+class _Ambiguous(Exception):
+    """Nothing tells which of these members is the input."""
+
+    def __init__(self, keys: Iterable[Any]) -> None:
+        self.keys = list(keys)
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Cast:
         if self.memory_format:
             try:
                 batch = self._map_inputs(batch, self._laid_out)
-            except _NoImage:  # A layout changes no value, so it is safe to give it to all.
+            except _Ambiguous:  # A layout changes no value, so it is safe to give it to all.
                 batch = _map_tensors(batch, self._laid_out)
         return batch
 
@@ -71,10 +75,10 @@ class Cast:
 
         try:
             return self._map_inputs(batch, cast)
-        except _NoImage:
+        except _Ambiguous as error:
             raise ValueError(
-                f"dtype={dtype} is for the model's input, but no member of the batch is known to be an image. "
-                f"Name the members to cast, as in dtype={{key: {dtype}}}. The keys are {list(batch)}."
+                f"dtype={dtype} is for the model's input, but nothing tells which of the members {error.keys} that is. "
+                f"Name the members to cast, as in dtype={{key: {dtype}}}, or cast nested ones in batch_transform."
             ) from None
 
     def _laid_out(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -96,23 +100,41 @@ class Cast:
 
 def _guess_inputs(batch: Any, members: dict[Any, Any], has_image: bool) -> list[Any]:
     """Picks the keys of the input, where the schema does not tell them. It may still tell that there is an image."""
-    in_colour = [key for key, member in members.items() if _looks_like_images(member) and member.shape[-3] == 3]
     if isinstance(batch, Mapping):
-        if named := [key for key in members if key in IMAGE_NAMES]:
-            return named
-        if len(in_colour) == 1:
-            return in_colour
-        raise _NoImage
+        return _inputs_of_dict(members)
+    in_colour = [key for key, member in members.items() if _is_in_colour(member)]
     first = leaves(members[0])
     if len(in_colour) != 1 or any(map(_looks_like_images, first)):
         return [0]
-    return in_colour if has_image or not any(map(_is_float, first)) else [0]
+    if has_image:
+        return in_colour
+    if any(map(_is_float, first)):
+        return [0]
+    # Integers come first. A label for each sample is a target, but token ids may be the input for an image.
+    if any(isinstance(leaf, torch.Tensor) and leaf.ndim > members[in_colour[0]].ndim - 3 for leaf in first):
+        raise _Ambiguous(members)
+    return in_colour
+
+
+def _inputs_of_dict(members: Mapping[Any, Any]) -> list[Any]:
+    """Picks the members that are named as images, or else the only image, if it is in colour and no target by name."""
+    if named := [key for key in members if key in IMAGE_NAMES]:
+        return named
+    images = [key for key, member in members.items() if _looks_like_images(member) and key not in _TARGET_NAMES]
+    if len(images) == 1 and _is_in_colour(members[images[0]]):
+        return images
+    raise _Ambiguous(members)
 
 
 def _map_within(member: Any, change: Change) -> Any:
-    """Changes an input's tensors: its images if it holds any, as a list of views does, and else all."""
-    if isinstance(member, Mapping) and (named := [key for key in member if key in IMAGE_NAMES]):
-        return with_members(member, {key: _map_within(member[key], change) for key in named})
+    """Changes an input's tensors: its images if it holds any, as a list of views does, and else all.
+
+    A dict may hold targets as well, as where a step makes both from one image.
+    """
+    if isinstance(member, Mapping) and (
+        any(key in IMAGE_NAMES for key in member) or sum(map(_is_float, leaves(member))) > 1
+    ):
+        return with_members(member, {key: _map_within(member[key], change) for key in _inputs_of_dict(member)})
     has_images = any(map(_looks_like_images, leaves(member)))
 
     def change_input(tensor: torch.Tensor) -> torch.Tensor:
@@ -159,6 +181,10 @@ def _is_list_of_samples(batch: Any) -> bool:
 def _looks_like_images(value: Any) -> bool:
     """Whether it is a tensor of one or more images with their channels first."""
     return isinstance(value, torch.Tensor) and value.ndim >= 3 and value.shape[-3] <= 4
+
+
+def _is_in_colour(value: Any) -> bool:
+    return _looks_like_images(value) and value.shape[-3] == 3
 
 
 def _is_float(value: Any) -> bool:

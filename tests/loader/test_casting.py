@@ -7,7 +7,7 @@ from torchvision import transforms as T
 
 import cachecomp
 from cachecomp.loader.nested import leaves
-from tests.support import assert_same
+from tests.support import EVAL, assert_same
 
 HALF = torch.bfloat16
 FLOATS = T.Compose([T.ConvertImageDtype(torch.float32)])
@@ -115,6 +115,28 @@ def test_members_are_named_where_there_is_no_image(tmp_path):
     for dtype, message in ((HALF, "Name the members"), ({"feature": HALF}, "'features'"), ({"kind": HALF}, "no float")):
         with pytest.raises(ValueError, match=message):
             next(iter(cachecomp.DataLoader(cache, 2, dtype=dtype)))
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        {"input": values(1, 4, 5), "target": values(3, 4, 5)},
+        {"grey": values(1, 4, 5), "colour": values(3, 4, 5)},
+        {"tokens": torch.ones(9, dtype=torch.int64), "target": values(3, 4, 5)},
+        (torch.ones(9, dtype=torch.int64), values(3, 4, 5)),
+        ({"features": values(7), "price": values(1)}, 1),
+    ],
+    ids=["a target in colour", "two images", "named token ids", "token ids", "nested"],
+)
+@pytest.mark.parametrize("size", [2, None])
+def test_an_input_that_could_be_a_target_is_not_guessed(sample, size):
+    with pytest.raises(ValueError, match="Name the members"):
+        next(iter(cachecomp.DataLoader([sample] * 2, size, dtype=HALF)))
+
+
+def test_a_target_that_a_live_step_makes_keeps_its_precision(photo_cache):
+    cache = photo_cache.with_transform(T.Compose([EVAL, lambda image: {"input": image, "depth": image[:1] * 208_500}]))
+    assert_casts(cachecomp.DataLoader(cache, 20, dtype=HALF), data.DataLoader(cache, 20), [0])
 
 
 def test_a_named_member_is_cast_in_its_kernel(tmp_path):
