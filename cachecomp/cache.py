@@ -50,6 +50,7 @@ class _Reading:
     has_programs: bool
     has_python_steps: bool
     random: bool
+    default_dtype: torch.dtype  # ToTensor gives it.
 
 
 class Cache(Dataset[Sample]):
@@ -112,10 +113,18 @@ class Cache(Dataset[Sample]):
     def _reading(self) -> _Reading:
         """Gives a reader for the transforms as they are now."""
         pipelines = self._edits.current()
-        if self._latest is None or self._latest.pipelines is not pipelines:
-            plan = plan_reads(StoredSchema.of(self._manifest), pipelines)
-            reader = BatchReader([self._generation], plan)
-            self._latest = _Reading(pipelines, reader, plan.has_programs, bool(plan.python_steps), plan.random)
+        latest = self._latest
+        if (
+            latest is not None
+            and latest.pipelines is pipelines
+            and (not latest.has_programs or latest.default_dtype == torch.get_default_dtype())
+        ):
+            return latest
+        plan = plan_reads(StoredSchema.of(self._manifest), pipelines)
+        reader = BatchReader([self._generation], plan)
+        self._latest = _Reading(
+            pipelines, reader, plan.has_programs, bool(plan.python_steps), plan.random, torch.get_default_dtype()
+        )
         return self._latest
 
     @property

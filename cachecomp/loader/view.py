@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.columns import Columns
@@ -34,6 +35,7 @@ class DatasetView:
         self.block_size = block_size
         self._caches = list(caches)
         self._pipelines = [pipelines_of(cache) for cache in caches]
+        self._default_dtype = torch.get_default_dtype()  # ToTensor gives it.
         self._generators: tuple[Any, list[Any]] | None = None
         groups = _groups_alike(caches)
         ordered = [cache for group in groups for cache in group]
@@ -60,8 +62,8 @@ class DatasetView:
         return all(_layout(plan) == _layout(plans[0]) and not plan.python_steps for plan in plans)
 
     def is_current(self, caches: Sequence[Cache]) -> bool:
-        """Tells whether these are still its caches, with transforms that were neither replaced nor edited."""
-        if len(caches) != len(self._caches):
+        """Tells whether these are still its caches, and their transforms still do the same."""
+        if len(caches) != len(self._caches) or torch.get_default_dtype() != self._default_dtype:
             return False
         triples = zip(caches, self._caches, self._pipelines, strict=True)
         return all(cache is known and pipelines_of(cache) is pipelines for cache, known, pipelines in triples)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils import data
 from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
 
 import cachecomp
 from cachecomp import machine
@@ -34,6 +35,22 @@ def test_a_worker_init_fn_can_edit_a_fused_step(photo_cache):
     loader = cachecomp.DataLoader(data.Subset(cache, [0, 1]), 2, num_workers=1, worker_init_fn=init)
     assert [images.shape[-1] for _ in range(2) for images, _ in loader] == [4, 4]
     assert cache[0][0].shape[-1] == 8
+
+
+def test_steps_follow_the_default_dtype_of_their_process(photos, photo_cache):
+    def init(_):
+        torch.set_default_dtype(torch.float64)
+
+    cache, folder = photo_cache.with_transform(cropping()), ImageFolder(photos, cropping())
+    expected = list(data.DataLoader(folder, 20, num_workers=1, worker_init_fn=init))
+    assert_same(list(cachecomp.DataLoader(cache, 20, num_workers=1, worker_init_fn=init)), expected)
+    loader = cachecomp.DataLoader(cache, 20)
+    assert next(iter(loader))[0].dtype == cache[0][0].dtype == torch.float32
+    try:
+        init(0)
+        assert_same([*loader, cache[0]], [*expected, folder[0]])
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_worker_init_fn_can_edit_a_subset(numbers):
