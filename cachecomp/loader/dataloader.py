@@ -122,6 +122,10 @@ class DataLoader(data.DataLoader[Sample]):
         resumed = cachecomp_lightning.begin_epoch(self)
         if resumed:
             self._checkpointer.load_if_it_fits(arguments, resumed.state, resumed.epoch_ended)
+            if resumed.restore_now:
+                self._checkpointer.restore_generators_now(arguments)
+            if resumed.starts_twice:
+                return DeferredIterator(self.__len__, self._begin_epoch_twice)
         if self._checkpointer.resumes_between_epochs or (resumed and resumed.epoch_ended):
             # As it resumes, Lightning calls `set_epoch` only after `iter`.
             return DeferredIterator(self.__len__, self._begin_epoch)
@@ -142,6 +146,11 @@ class DataLoader(data.DataLoader[Sample]):
         else:
             batches = itertools.chain.from_iterable(chunks)
         return LoaderIterator(self.__len__, batches, progress, plan.postprocess(seed))
+
+    def _begin_epoch_twice(self) -> LoaderIterator:
+        """Begins an epoch only for its draws, and then the one to use."""
+        self._begin_epoch()
+        return self._begin_epoch()
 
     def _begin_torchs_epoch(self, plan: LoaderPlan) -> LoaderIterator:
         """Leaves a dataset that is not made of caches to torch's own iterator, and does only the last two stages."""

@@ -80,6 +80,7 @@ class Checkpointer:
         self.state = LoaderState()  # Of the epoch that was last begun or advanced.
         self._in_order = True
         self._loaded: dict[str, Any] | None = None
+        self._restored = False  # Whether the loaded state's generators are in place already.
 
     def save(self, arguments: LoaderArguments, length: int | None, epoch_ended: bool) -> dict[str, Any]:
         """Gives the state as plain data. `epoch_ended`: the training loop will take no more batches of this epoch."""
@@ -106,6 +107,7 @@ class Checkpointer:
         randomness.check(state["now"])
         randomness.restore_epochs(state["now"])
         self._loaded = copy.deepcopy(state)
+        self._restored = False
 
     def load_if_it_fits(self, arguments: LoaderArguments, state: dict[str, Any], epoch_ended: bool) -> None:
         """Loads a state that nobody insists on. Between epochs, the batch size or the ranks may rightly change."""
@@ -113,6 +115,12 @@ class Checkpointer:
             self.load(arguments, state)
         if self._loaded:
             self._loaded["progress"]["finished"] |= epoch_ended
+
+    def restore_generators_now(self, arguments: LoaderArguments) -> None:
+        """Applies a loaded state from between epochs at once, so that draws before the next epoch count."""
+        if self._loaded and self.resumes_between_epochs:
+            _Randomness(arguments).restore(self._loaded["now"])
+            self._restored = True
 
     @property
     def resumes_between_epochs(self) -> bool:
@@ -141,7 +149,7 @@ class Checkpointer:
             yield EpochProgress(self, randomness)
             randomness.restore_generators(loaded["now"])
             return
-        if loaded:
+        if loaded and not self._restored:
             randomness.restore(loaded["now"])
         epoch = last.epoch + 1 if arguments.persistent_workers else 0
         self.state = LoaderState(last.seed, epoch, randomness.save(), finished=False)

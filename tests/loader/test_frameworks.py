@@ -1,5 +1,7 @@
 """torchrun, Lightning and Accelerate, the real ones."""
 
+import importlib
+import pickle
 import subprocess
 import sys
 
@@ -8,7 +10,7 @@ import torch
 from torch.utils import data
 
 import cachecomp
-from tests.support import EVAL, TRAIN, assert_same, free_port
+from tests.support import EVAL, TRAIN, assert_same, free_port, run_python
 
 RANK = """
 import sys
@@ -41,6 +43,7 @@ class Module(lightning.LightningModule):
 
     def training_step(self, batch):
         assert type(self.trainer.train_dataloader) is cachecomp.DataLoader
+        assert "because worker_type='thread'" in self.trainer.train_dataloader.explain()
         assert batch[0].dtype == torch.bfloat16 and batch[0].is_contiguous(memory_format=torch.channels_last)
         seen.setdefault(("Lightning", self.current_epoch), []).append(batch)
         return self.weight * batch[0].mean()
@@ -51,6 +54,7 @@ class Module(lightning.LightningModule):
 
 forty = torch.utils.data.Subset(cache, range(40))
 loader = cachecomp.DataLoader(forty, 8, True, dtype=torch.bfloat16, memory_format=torch.channels_last)
+loader.worker_type = "thread"
 quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet).fit(Module(), loader)
 
@@ -153,6 +157,84 @@ def test_lightning_resumes_it_from_a_checkpoint(photo_cache, tmp_path, order, ba
     assert_same(fit(1, tmp_path / "epoch=0.ckpt"), expected[batches:])
 
 
+TRAININGS = {
+    "validation": {},
+    "validation within epochs": {"trainer": {"val_check_interval": 2}},
+    "validation every other epoch": {"trainer": {"check_val_every_n_epoch": 2}},
+    "persistent validation": {"validation": {"persistent_workers": True}},
+    "reloaded": {"trainer": {"reload_dataloaders_every_n_epochs": 1}},
+    "reloaded, with a generator": {"trainer": {"reload_dataloaders_every_n_epochs": 1}, "seeded": True},
+    "a schedule that counts the steps": {"counts_steps": True},
+    "the other package": {"package": "pytorch_lightning"},
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", TRAININGS)
+def test_lightning_resumes_loaders_from_hooks(numbers, tmp_path, name):
+    options = TRAININGS[name]
+    lightning = importlib.import_module(options.get("package", "lightning.pytorch"))
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+        def train_dataloader(self):
+            generator = torch.Generator().manual_seed(self.current_epoch) if options.get("seeded") else None
+            return cachecomp.DataLoader(numbers[1], 14, shuffle=True, generator=generator)
+
+        def val_dataloader(self):
+            return cachecomp.DataLoader(numbers[1], 53, **options.get("validation", {}))
+
+        def training_step(self, batch):
+            self.seen.append(batch[0].tolist())
+            return self.weight * batch[1].mean()
+
+        def validation_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            if options.get("counts_steps"):  # Lightning then makes the loader before it restores its loop.
+                assert self.trainer.estimated_stepping_batches == 12
+            return torch.optim.SGD(self.parameters())
+
+    def fit(seed, checkpoint=None, callbacks=None):
+        torch.manual_seed(seed)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        saving = {"callbacks": callbacks, "enable_checkpointing": bool(callbacks)}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, **quiet, **saving, **options.get("trainer", {}))
+        trainer.fit(module := Module(), ckpt_path=checkpoint)
+        return module.seen
+
+    saver = lightning.callbacks.ModelCheckpoint
+    each_step = saver(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    each_epoch = saver(tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+    expected = fit(0, callbacks=[each_step, each_epoch])
+    for file, done in {"step=2": 2, "step=4": 4, "step=5": 5, "step=8": 8, "epoch=0": 4, "epoch=1": 8}.items():
+        assert (file, fit(1, tmp_path / f"{file}.ckpt")) == (file, expected[done:])
+
+
+def test_a_trainer_without_our_loader_imports_and_saves_nothing_of_ours(tmp_path):
+    code = """
+        import lightning, sys, torch
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        trainer = lightning.Trainer(max_epochs=1, limit_train_batches=1, limit_val_batches=0, logger=False,
+                                    enable_progress_bar=False, enable_model_summary=False, enable_checkpointing=False)
+        trainer.fit(BoringModel())
+        trainer.save_checkpoint(sys.argv[1])
+        print(len(trainer.callbacks), torch.load(sys.argv[1])["callbacks"], "cachecomp" in sys.modules)
+    """
+    assert run_python(code, tmp_path / "last.ckpt") == "1 {} False\n"
+
+
+def test_a_trainer_can_be_sent_to_spawned_processes():
+    import lightning
+
+    callbacks = lightning.Trainer(accelerator="cpu", logger=False).callbacks
+    assert list(map(type, pickle.loads(pickle.dumps(callbacks)))) == list(map(type, callbacks))
+
+
 @pytest.mark.parametrize("known_before", [False, True])
 def test_lightning_recreates_a_loader_from_a_hook(numbers, monkeypatch, known_before):
     import lightning
@@ -163,10 +245,15 @@ def test_lightning_recreates_a_loader_from_a_hook(numbers, monkeypatch, known_be
                 monkeypatch.delitem(sys.modules, "cachecomp.loader.dataloader", raising=False)
                 monkeypatch.delattr("cachecomp.loader.dataloader", raising=False)
             return cachecomp.DataLoader(
-                numbers[1], batch_size=53, dtype={1: torch.double}, batch_transform=lambda b: b[1] + 1
+                numbers[1],
+                batch_size=53,
+                dtype={1: torch.double},
+                batch_transform=lambda b: b[1] + 1,
+                worker_type="thread",
             )
 
         def predict_step(self, batch):
+            assert self.trainer.predict_dataloaders.worker_type == "thread"
             return batch
 
     assert issubclass(cachecomp.DataLoader, data.DataLoader)
