@@ -73,7 +73,7 @@ class StandIn(Cuda):
     def __init__(self):
         self.index, self.device, self.generator = 0, torch.device("cpu"), torch.Generator()
         self.side, self.current = Stream(prompt=False), Stream(prompt=True)
-        self.card = self.free = 80 << 30
+        self.total = self.free = 80 << 30
         self.registrations_left = math.inf
         self.registered, self.faults, self.uploads, self.launches = {}, [], [], []
         self._blocks, self._users, self._freed = {}, {}, collections.deque()
@@ -118,7 +118,7 @@ class StandIn(Cuda):
         return torch.empty(shape, dtype=dtype)
 
     def memory(self):
-        return self.free, self.card
+        return self.free, self.total
 
     def register(self, address, size):
         self._check()

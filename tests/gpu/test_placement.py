@@ -43,14 +43,14 @@ def assert_stages(gpu, cache, why):
 def test_auto_takes_a_small_share_of_the_gpu(standin, cache, size, monkeypatch, total, free, ranks, name):
     monkeypatch.setattr(machine, "memory_room", lambda: 64 * GB)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    standin.cuda.card, standin.cuda.free = total * size, free * size
+    standin.cuda.total, standin.cuda.free = total * size, free * size
     assert loader(cache).placed.name == name
 
 
 def test_the_share_is_for_all_caches_together(standin, cache, size, photos, tmp_path):
     from torchvision.datasets import ImageFolder
 
-    standin.cuda.card = 15 * size
+    standin.cuda.total = 15 * size
     other = cachecomp.build(ImageFolder(photos), tmp_path).with_transform(EVAL)
     loaders = [loader(each) for each in (cache, cachecomp.open(cache.path, transform=TRAIN), other)]
     assert [each.placed.name == "resident" for each in loaders] == [True, True, False]
@@ -61,7 +61,7 @@ def test_the_share_is_for_all_caches_together(standin, cache, size, photos, tmp_
     [(1, False, 1.1, "mapped"), (1, False, 0.9, "staged"), (4, False, 3, "staged"), (4, True, 1.1, "mapped")],
 )
 def test_auto_pins_only_what_the_host_can_spare(standin, cache, size, monkeypatch, ranks, distributed, spare, name):
-    standin.cuda.card = size
+    standin.cuda.total = size
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     monkeypatch.setattr(machine, "memory_room", lambda: ranks * 2 * GB + int(spare * size))
     sampler = torch.utils.data.DistributedSampler(cache, ranks, 0) if distributed else None
@@ -97,7 +97,7 @@ def test_worker_processes_leave_the_gpu_only_the_upload(standin, cache):
 
 def test_a_refused_registration_leaves_nothing_pinned(standin, cache, size, monkeypatch):
     monkeypatch.setattr(machine, "memory_room", lambda: 64 * GB)
-    standin.cuda.card, standin.cuda.registrations_left = size, 1
+    standin.cuda.total, standin.cuda.registrations_left = size, 1
     with pytest.raises(CacheError, match="placement='mapped' cannot be had: the driver refused"):
         iter(loader(cache, "mapped"))
     assert (standin.cuda.registrations_left, standin.cuda.registered) == (-1, {})

@@ -53,7 +53,7 @@ def test_kept_batches_are_never_overwritten_and_writing_never_reaches_the_cache(
     assert_same([gpu.host(kept), gpu.batches(loader)], [list(cachecomp.DataLoader(cache, 2))] * 2)
 
 
-def test_work_runs_ahead_but_a_lagging_consumer_does_not_fill_the_card(standin, photo_cache, monkeypatch):
+def test_work_runs_ahead_but_a_lagging_consumer_does_not_fill_the_gpu(standin, photo_cache, monkeypatch):
     monkeypatch.setattr(tuning, "LAUNCH_BYTES", 1)
     cuda, slow = standin.cuda, standin.new_stream(slow=True)
     loader = cachecomp.DataLoader(photo_cache.with_transform(CROP), sampler=range(12), device="cuda")

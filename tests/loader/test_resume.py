@@ -89,7 +89,7 @@ def check_resume(make):
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-def test_resuming_from_every_step_gives_the_very_batches(photo_cache, options):
+def test_resuming_from_every_step_gives_the_same_batches(photo_cache, options):
     cache = photo_cache.with_transform(TRAIN)
     check_resume(lambda: cachecomp.DataLoader(cache, 9, **OPTIONS[options](cache)))
 
