@@ -83,7 +83,9 @@ class Cache(Dataset[Sample]):
         rows = self._manifest.rows
         if not -rows <= index < rows:
             raise out_of_range(index, rows)
-        reading = self._reading()
+        reading = self._latest
+        if reading is None or reading.has_programs or reading.pipelines is not self._edits.fixed:
+            reading = self._reading()  # The call would be a tenth of the time for a small row.
         if reading.has_programs:
             return reading.reader.samples(self._gather(reading, np.array([index % rows])))[0]
         sample = self._stored_sample(index % rows)

@@ -59,7 +59,6 @@ class Planner:
         arguments.validate_workers()
         findings = findings.about(view)
         obstacle = _gpu_obstacle(arguments, view, findings)
-        placed: Placed | None
         if cuda and not obstacle:
             backend, placed = self._place(arguments, cuda, view)
         else:

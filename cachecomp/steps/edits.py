@@ -16,6 +16,8 @@ from cachecomp.store.structure import Group, field_names, member_node
 class EditTracker:
     """Follows edits to a cache's transforms, and raises for those that cannot take effect."""
 
+    fixed: tuple[Pipeline, ...] | None  # The pipelines, while the user holds nothing that `current` would check.
+
     def __init__(self, manifest: Manifest, pipelines: Sequence[Pipeline]) -> None:
         self._manifest = manifest
         self._fitted: AttributeSnapshot | None = None
@@ -38,6 +40,7 @@ class EditTracker:
     def guard_fitted(self, fitted: dict[str, Any]) -> None:
         """Has every later read raise while this copy of a table's statistics is edited."""
         self._fitted = AttributeSnapshot([fitted], enters=lambda value: False, quick_containers=16)
+        self.fixed = None
 
     def assign(self, transform: Any) -> None:
         """Replaces the whole pipeline of the input, or with a mapping those of the members that it names."""
@@ -83,13 +86,14 @@ class EditTracker:
     def _track(self, tracked: list[TrackedPipeline]) -> None:
         pipelines = tuple(one.pipeline for one in tracked)
         check_order(pipelines)
-        self._keep(tracked)
         self._pipelines = pipelines
+        self._keep(tracked)
         self._edited = False
 
     def _keep(self, tracked: list[TrackedPipeline]) -> None:
         self._tracked = tracked
         self._editable = [one for one in tracked if one.can_change]
+        self.fixed = None if self._editable or self._fitted else self._pipelines
 
     def _tracked_pipeline(self, pipeline: Pipeline) -> TrackedPipeline:
         sample = self._manifest.sample

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from torch.utils import data
 from torchvision.datasets.folder import pil_loader
 
-from cachecomp.cache import Cache
+from cachecomp.cache import Cache, generation_of, pipelines_of
 from cachecomp.recipe.recipe import Recipe
 from cachecomp.recipe.sources import RecipeSources
 from cachecomp.sources.images.readers import ImageDecoder
@@ -28,14 +28,14 @@ _MOST_BYTES = 256 << 20  # Of a table's columns in memory.
 def plain_dataset(recipe: Recipe, name: str, cache: Cache) -> data.Dataset[Any]:
     """The cache's samples, made from their sources. Of a large table it may have only the first."""
     transform = recipe.transform(name)
-    images = [Pipeline(each.members[:1]) for each in cache._pipelines if each.primary and transform]
+    images = [Pipeline(each.members[:1]) for each in pipelines_of(cache) if each.primary and transform]
     finish = _Finish(images, transform)
     dataset = recipe.dataset(name) if recipe.splits[name].dataset else _Parsed(RecipeSources(recipe).open(name))
     if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__getitem__"):
         return _Stream(dataset, finish)
-    if not images and not cache._manifest.skipped:
+    if not images and not generation_of(cache).manifest.skipped:
         return dataset
-    skipped = {each.index for each in cache._manifest.skipped}
+    skipped = {each.index for each in generation_of(cache).manifest.skipped}
     return _Indexed(dataset, [row for row in range(len(dataset)) if row not in skipped], finish)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cachecomp.cache import Cache
+from cachecomp.cache import Cache, generation_of
 from cachecomp.store.field_reader import FieldReader
 from cachecomp.store.manifest import Manifest
 from cachecomp.tools.pixels import channel_statistics, channels_first, full_scale, image_fields
@@ -23,7 +23,7 @@ def summarise(cache: Cache, exact: bool = False) -> dict[str, Any]:
 
     It reads only what is stored, and so runs no live step.
     """
-    generation = cache._generation
+    generation = generation_of(cache)
     manifest, images = generation.manifest, image_fields(generation.manifest)
     fields = {}
     for name, field in generation.fields.items():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from cachecomp.cache import Cache
+from cachecomp.cache import Cache, generation_of
 from cachecomp.loader.dataloader import DataLoader
 from cachecomp.machine import cores
 from cachecomp.store.shards import power_of_two
@@ -105,7 +105,7 @@ def _stacks(cache: Cache) -> bool:
     It tries some across the cache, and those whose stored shapes are at the extremes.
     """
     rows = set(range(0, len(cache), -(-len(cache) // 16)))
-    for field in cache._generation.fields.values():
+    for field in generation_of(cache).fields.values():
         if field.equal_rows:
             continue
         shapes = field.shapes(np.arange(field.rows))
