@@ -117,10 +117,12 @@ def _guess_inputs(batch: Any, members: dict[Any, Any], has_image: bool) -> list[
 
 
 def _inputs_of_dict(members: Mapping[Any, Any]) -> list[Any]:
-    """Picks the members that are named as images, or else the only image, if it is in colour and no target by name."""
+    """Picks the members that are named as images or input images, or else the only image in colour, targets aside."""
     if named := [key for key in members if key in IMAGE_NAMES]:
         return named
     images = [key for key, member in members.items() if _looks_like_images(member) and key not in _TARGET_NAMES]
+    if named := [key for key in images if key in ("input", "inputs")]:
+        return named
     if len(images) == 1 and _is_in_colour(members[images[0]]):
         return images
     raise _Ambiguous(members)

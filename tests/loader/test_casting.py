@@ -52,6 +52,7 @@ SAMPLES = {
     "views": (([values(3, 4, 5), values(3, 2, 2)], values(3)), [0, 1]),
     "named": ({"depth": values(1, 4, 5), "image": values(1, 4, 5)}, [1]),
     "one in colour": ({"y": values(1, 4, 5), "x": values(3, 4, 5)}, [1]),
+    "a grey input": ({"input": values(1, 4, 5), "target": values(3, 4, 5)}, [0]),
     "alone": (values(7), [0]),
 }
 
@@ -120,7 +121,7 @@ def test_members_are_named_where_there_is_no_image(tmp_path):
 @pytest.mark.parametrize(
     "sample",
     [
-        {"input": values(1, 4, 5), "target": values(3, 4, 5)},
+        {"sketch": values(1, 4, 5), "target": values(3, 4, 5)},
         {"grey": values(1, 4, 5), "colour": values(3, 4, 5)},
         {"tokens": torch.ones(9, dtype=torch.int64), "target": values(3, 4, 5)},
         (torch.ones(9, dtype=torch.int64), values(3, 4, 5)),
