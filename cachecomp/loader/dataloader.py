@@ -34,6 +34,7 @@ from cachecomp.loader.state import Checkpointer
 from cachecomp.steps import rng
 
 _log = logging.getLogger(__name__)
+_ATTRIBUTES = [field.name for field in dataclasses.fields(LoaderArguments) if field.name != "collate_fn"]
 
 
 class DataLoader(data.DataLoader[Sample]):
@@ -118,9 +119,9 @@ class DataLoader(data.DataLoader[Sample]):
             self._collate = functools.partial(collate.without_delivery, self._collate)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        arguments = self._arguments()
         resumed = cachecomp_lightning.begin_epoch(self)
         if resumed:
+            arguments = self._arguments()
             self._checkpointer.load_if_it_fits(arguments, resumed.state, resumed.epoch_ended)
             if resumed.restore_now:
                 self._checkpointer.restore_generators_now(arguments)
@@ -189,8 +190,7 @@ class DataLoader(data.DataLoader[Sample]):
     def _arguments(self) -> LoaderArguments:
         """Checks and freezes the attributes, which may have been assigned since the last epoch."""
         self.device = None if self.device is None else torch.device(self.device)
-        names = [field.name for field in dataclasses.fields(LoaderArguments) if field.name != "collate_fn"]
-        arguments = LoaderArguments(collate_fn=self._collate, **{name: getattr(self, name) for name in names})
+        arguments = LoaderArguments(collate_fn=self._collate, **{name: getattr(self, name) for name in _ATTRIBUTES})
         arguments.validate()
         return arguments
 
