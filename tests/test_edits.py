@@ -181,6 +181,70 @@ def test_an_edit_to_a_cached_object_raises(tmp_path, wrap, edit):
             iter(cachecomp.DataLoader(cache.with_transform(transform)))
 
 
+SHIFT = 0.0
+
+
+class Module:
+    """Owns a step, as a Lightning data module does."""
+
+    factor = 2.0
+
+    def __init__(self):
+        self.options, self.cache, self.calls, self.memo, self.seen = {"offset": 1.0, "epoch": 0}, None, 0, {}, []
+
+    def shifted(self, value):
+        return value + SHIFT + self.options["offset"]
+
+    def step(self, value):
+        self.calls += 1
+        self.seen.append(None)
+        self.memo[len(value)] = True
+        return self.shifted(value) * self.factor
+
+
+def built_with(step, path):
+    return cachecomp.build(data.TensorDataset(torch.ones(3, 2)), path, transform=cachecomp.cached(step), workers=1)
+
+
+@pytest.mark.parametrize("step_of", [lambda owner: owner.step, lambda owner: lambda value: owner.step(value)])
+@pytest.mark.parametrize("edited", ["attribute of the class", "entry", "global"])
+def test_only_an_edit_to_what_a_cached_function_reads_raises(tmp_path, monkeypatch, step_of, edited):
+    owner = Module()
+    owner.cache = cache = built_with(step_of(owner), tmp_path)
+    owner.trainer, owner.options["epoch"] = object(), 1
+    expected = owner.step(torch.ones(2))
+    owner.step(torch.ones(5))
+    assert_same(next(iter(cachecomp.DataLoader(cache)))[0][0], expected)
+    if edited == "global":
+        monkeypatch.setitem(globals(), "SHIFT", 1.0)
+    elif edited == "entry":
+        owner.options["offset"] = 2.0
+    else:
+        owner.factor = 3.0
+    with pytest.raises(cachecomp.CacheError, match="was edited"):
+        iter(cachecomp.DataLoader(cache))
+
+
+def test_assigning_a_variable_that_a_cached_function_encloses_raises(tmp_path):
+    factor = 2
+    cache = built_with(lambda value: value * factor, tmp_path)
+    factor = 3
+    with pytest.raises(cachecomp.CacheError, match="was edited"):
+        cache[0]
+
+
+def test_the_mode_of_a_cached_model_counts_only_where_it_is_used(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout().eval()).requires_grad_(False)
+    cache = built_with(model, tmp_path)
+    assert_same(cache[0][0], model.eval()(torch.ones(2)))
+    model.train()
+    with pytest.raises(cachecomp.CacheError, match="was edited"):
+        cache[0]
+    model.eval()[0].weight += 1
+    with pytest.raises(cachecomp.CacheError, match="was edited"):
+        iter(cachecomp.DataLoader(cache))
+
+
 class Own(data.Dataset):
     def __init__(self, after=lambda image: image):
         self.transform, self.after = T.Compose([T.CenterCrop(4), T.ConvertImageDtype(torch.float32)]), after

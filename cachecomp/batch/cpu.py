@@ -15,7 +15,7 @@ def make_column(output: PlannedOutput, fetched: Fetched, allocate: Allocate) -> 
         images = output.program.run(rows, fetched.draws_for(output), allocate)
         if output.program.keeps_info and field.has_info:
             column = as_values(list(images), output.leaf)
-            field.attach_info(column, indices)
+            field.attach_info(column, indices, transformed=True)
             return column
         return as_values(images, output.leaf) if isinstance(images, list) else images
     if field.equal_rows and stacks(output.leaf):

@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from cachecomp.compiler.toolchain import Toolchain
 from cachecomp.errors import CacheError
 from cachecomp.sources.images.pillow_setup import PillowSetup
+
+if TYPE_CHECKING:  # It imports torch, which would cost each worker a second.
+    from cachecomp.compiler.toolchain import Toolchain
 
 
 class UnfitWorker(CacheError):
@@ -27,14 +30,12 @@ class Environment:
     folder: str  # The working folder.
     pillow: PillowSetup
     versions: dict[str, str]  # Of the distributions that make the rows.
-    modules: dict[
-        str, ModuleType
-    ]  # The user's own that their code imports as it runs. The script may have changed them.
+    modules: dict[str, ModuleType]  # The user's own that their code imports as it runs, as the script left them.
     torch_settings: tuple[str, int] | None  # The default dtype and the number of threads; None if torch has no part.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @staticmethod
-    def current(toolchain: Toolchain, uses_torch: bool) -> "Environment":
+    def current(toolchain: "Toolchain", uses_torch: bool) -> "Environment":
         """Read the state of this process."""
         torch = sys.modules["torch"]
         settings = str(torch.get_default_dtype()).removeprefix("torch."), torch.get_num_threads()

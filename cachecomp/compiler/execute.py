@@ -103,9 +103,8 @@ class _FieldRun:
         def on_done(task: ShardTask, group: ShardGroup) -> None:
             self._take(task, group)
             uses.subtract(source.id for source in task.sources)
-            for (
-                source
-            ) in task.sources:  # A staged group goes once it is copied, or closing gaps would double the space.
+            # A staged group goes once it is copied, or closing gaps would double the space.
+            for source in task.sources:
                 if source.is_staged and not uses[source.id]:
                     shutil.rmtree(self._job.staging / source.id, ignore_errors=True)
                     self._removed.add(source.id)

@@ -5,8 +5,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -17,7 +15,7 @@ from cachecomp.compiler.dispatch import ProcessDispatcher, ThreadDispatcher, Wor
 from cachecomp.compiler.environment import UnfitWorker
 from cachecomp.compiler.options import BuildOptions
 from cachecomp.compiler.shard_group import ShardGroup
-from cachecomp.compiler.task import Job, ShardTask, run_task
+from cachecomp.compiler.task import Job, ShardTask, follow_parent, run_task
 from cachecomp.errors import CacheError, import_extra
 from cachecomp.machine import cores
 
@@ -151,23 +149,11 @@ def _processes(count: int) -> Iterator[futures.Executor]:
 
     variables = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     variables["OMP_WAIT_POLICY"] = "PASSIVE"  # Tasks give torch the caller's number of threads, which must not spin.
-    pool = loky.ProcessPoolExecutor(count, initializer=_follow_parent, initargs=(os.getpid(),), env=variables)
+    pool = loky.ProcessPoolExecutor(count, initializer=follow_parent, initargs=(os.getpid(),), env=variables)
     try:
         yield pool
     finally:
         pool.shutdown(kill_workers=True)
-
-
-def _follow_parent(parent: int) -> None:
-    """Have a worker end when its parent does, even one that was killed."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.1)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends its workers.
-    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextlib.contextmanager

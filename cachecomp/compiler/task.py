@@ -2,7 +2,11 @@
 
 import contextlib
 import functools
+import os
 import pickle
+import signal
+import threading
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -119,3 +123,15 @@ def _load_job(path: str) -> Job:
         raise UnfitWorker(f"A worker could not load the build's job: {error!r}. {remedy}") from error
     job.environment.check_versions()
     return job
+
+
+def follow_parent(parent: int) -> None:
+    """Have a worker end when its parent does, even one that was killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent ends its workers.
+    threading.Thread(target=watch, daemon=True).start()

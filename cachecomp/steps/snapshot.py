@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +12,7 @@ from cachecomp.steps.fingerprint import fingerprint
 
 _SMALL = 64  # Entries of a container or array that is looked into, and compared on every read.
 _MODULE_PARTS = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
-_MODULE_BOOKKEEPING = vars(torch.nn.Module()).keys() - _MODULE_PARTS
+MODULE_BOOKKEEPING = vars(torch.nn.Module()).keys() - _MODULE_PARTS
 
 
 class AttributeSnapshot:
@@ -60,12 +59,10 @@ class AttributeSnapshot:
             return ()
         elif isinstance(value, functools.partial):
             return value.func, value.args, value.keywords
-        elif isinstance(value, types.MethodType):
-            return [value.__self__]
         elif isinstance(attributes := getattr(value, "__dict__", None), dict):
             containers = self._small if quick else self._large
             containers.append(attributes)
-            return [held for name, held in attributes.items() if name not in _MODULE_BOOKKEEPING]
+            return [held for name, held in attributes.items() if name not in MODULE_BOOKKEEPING]
         return ()
 
     def differs(self, thorough: bool = False) -> bool:

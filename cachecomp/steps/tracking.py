@@ -1,9 +1,7 @@
 """Keeps a cache's pipelines up to date with the transform objects, which the user can edit after the build."""
 
 import dataclasses
-import functools
 import sys
-import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +10,13 @@ import torch
 from cachecomp.errors import CacheError
 from cachecomp.steps.adapters.torchvision import compose
 from cachecomp.steps.adapters.user import MissingCode, cached
+from cachecomp.steps.cached_snapshot import CachedStepSnapshot
 from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import flatten, is_from_library, parts_of
 from cachecomp.steps.restore import restore
 from cachecomp.steps.snapshot import AttributeSnapshot
 from cachecomp.steps.step import Step
 
-_QUICK_CONTAINERS = 16  # Of a stored step, which may be a whole model.
 _BUILD_AGAIN = "Its results are stored, so undo the edit or build the cache again."
 
 
@@ -38,7 +36,7 @@ class TrackedPipeline:
         self._snapshot = self._take_snapshot()
         known = {id(step): snapshot for step, snapshot in previous._stored} if previous else {}
         stored = [*self.origin.stored, *(step.call for step in pipeline.cached if step.call is not None)]
-        self._stored = [(step, known.get(id(step)) or _snapshot_of_stored(step)) for step in stored]
+        self._stored = [(step, known.get(id(step)) or CachedStepSnapshot(step)) for step in stored]
 
     @property
     def can_change(self) -> bool:
@@ -52,7 +50,8 @@ class TrackedPipeline:
         """Take over any edits, and tell whether there were some. `thorough` also compares large attributes."""
         for step, snapshot in self._stored:
             if snapshot.differs(thorough):
-                raise CacheError(f"The cached step {type(step).__name__} was edited after the build. {_BUILD_AGAIN}")
+                name = getattr(step, "__name__", type(step).__name__)
+                raise CacheError(f"The cached step {name} or a value that it reads was edited. {_BUILD_AGAIN}")
         if not self._snapshot.differs(thorough):
             return False
         if any(flatten(copy) != flatten(self.origin.transforms[0]) for copy in self.origin.copies):
@@ -128,22 +127,3 @@ def _without_cached_code(transform: Any, stored: dict[int, Step]) -> Any:
 def _is_described(value: Any) -> bool:
     """Tell whether Steps copy the value's attributes. The user's own steps are called as they are, edits and all."""
     return is_from_library(value) or type(value) in (torch.nn.Sequential, torch.nn.ModuleList)
-
-
-def _snapshot_of_stored(step: Any) -> AttributeSnapshot:
-    """Remember a cached step's attributes, to notice an edit that the stored rows would not show."""
-    packages = {"__main__", _package(step), _package(getattr(step, "__self__", step))} - {"builtins"}
-
-    def enters(value: Any) -> bool:
-        """Leave out loggers, pools and the like, which change by themselves."""
-        if isinstance(value, functools.partial | types.MethodType | types.SimpleNamespace):
-            return True
-        if callable(value) or dataclasses.is_dataclass(value):
-            return True
-        return is_from_library(value) or _package(value) in packages
-
-    return AttributeSnapshot([step], enters, _QUICK_CONTAINERS)
-
-
-def _package(value: Any) -> str:
-    return str(type(value).__module__).partition(".")[0]

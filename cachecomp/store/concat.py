@@ -56,7 +56,7 @@ class ConcatField(FieldReader):
     def has_info(self) -> bool:
         return any(part.has_info for part in self._parts)
 
-    def attach_info(self, images: list[Any], indices: Ints) -> None:
+    def attach_info(self, images: list[Any], indices: Ints, transformed: bool = False) -> None:
         if self.has_info:
             for part, positions, own in partition(indices, self._ends):
-                self._parts[part].attach_info([images[position] for position in positions.tolist()], own)
+                self._parts[part].attach_info([images[position] for position in positions.tolist()], own, transformed)

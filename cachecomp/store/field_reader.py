@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints, Rows
 from cachecomp.store.block import Block
-from cachecomp.store.image_info import unpack_info
+from cachecomp.store.image_info import restore_image_info
 from cachecomp.store.leaf import Leaf, decoder
 from cachecomp.store.providers import Lease
 
@@ -96,13 +96,13 @@ class FieldReader(abc.ABC):
         """Whether any row is a PIL image with an `info`."""
         return self.info is not None
 
-    def attach_info(self, images: list[Any], indices: Ints) -> None:
+    def attach_info(self, images: list[Any], indices: Ints, transformed: bool = False) -> None:
         """Give PIL images the `info` that was stored with their rows."""
         if self.info:
             for image, index in zip(images, indices.tolist(), strict=True):
-                self._with_info(image, index)
+                self._with_info(image, index, transformed)
 
-    def _with_info(self, image: Any, index: int) -> Any:
+    def _with_info(self, image: Any, index: int, transformed: bool = False) -> Any:
         if self.info:
-            image.info = unpack_info(self.info.row(index).data)
+            restore_image_info(image, self.info.row(index).data, transformed)
         return image

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from cachecomp.store.image_info import INFO, info_name, pack_info, unpack_info
+from cachecomp.store.image_info import INFO, info_name, pack_image_info, restore_image_info
 from cachecomp.store.leaf import Leaf, encode, is_plain
 
 Key = int | str
@@ -72,7 +72,7 @@ def flatten_sample(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
         arrays.append(array)
         if leaf.kind == "pil":
             leaves[info_name(name)] = INFO
-            arrays.append(np.frombuffer(pack_info(value.info), np.uint8))
+            arrays.append(np.frombuffer(pack_image_info(value), np.uint8))
         return name
 
     node = visit(value, name)
@@ -100,7 +100,7 @@ def _as_group(value: Any) -> tuple[Group, Sequence[Any]] | None:
         return Group(kind, (), ("data", *settings)), [value.numpy(force=True), *settings.values()]
     if hasattr(value, "getpalette") and value.mode == "P":
         mode = value.palette.mode if value.palette else "RGB"
-        members = [np.asarray(value), bytes(value.getpalette(mode) or ()), mode, pack_info(value.info)]
+        members = [np.asarray(value), bytes(value.getpalette(mode) or ()), mode, pack_image_info(value)]
         return Group("palette image", (), ("data", "palette", "mode", "info")), members
     return None
 
@@ -132,7 +132,9 @@ def _palette_image(
 
     image = Image.fromarray(data)
     image.putpalette(palette, mode)
-    image.info = unpack_info(info) if transparency[0] is None else {"transparency": transparency[0]}
+    restore_image_info(image, info)
+    if transparency[0] is not None:
+        image.info["transparency"] = transparency[0]
     return image
 
 

@@ -105,3 +105,19 @@ def placed():
 def test_a_subclass_with_state_is_refused(tmp_path, dataset, lost):
     with pytest.raises(cachecomp.CacheError, match=rf"would lose its attributes \({lost}.*Return"):
         cachecomp.build(dataset, tmp_path)
+
+
+@pytest.mark.parametrize("before", [[], [T.RandomHorizontalFlip(1)]])
+def test_a_live_step_sees_the_format_and_arrays_that_a_loader_left(tmp_path, before):
+    def load(path):
+        image = Image.open(path)
+        image.info["box"] = np.arange(4, dtype=np.int16).reshape(2, 2)
+        return image
+
+    def describe(image):
+        return str(image.format), image.info["box"], str(sorted(image.info))
+
+    dataset = ImageFolder(
+        make_folder(tmp_path / "images", 4, ["a"], (12, 16)), T.Compose([*before, describe]), None, load
+    )
+    assert_serves(cachecomp.build(dataset, tmp_path / "cache"), dataset)

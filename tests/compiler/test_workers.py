@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 
 import cachecomp
 from cachecomp import cached
-from cachecomp.compiler import toolchain
+from cachecomp.compiler import task, toolchain
 from tests.support import EVAL, assert_serves, make_folder
 
 
@@ -141,3 +141,12 @@ def test_a_decoder_that_changed_is_left_to_pillow(root, tmp_path, monkeypatch):
         assert_serves(cachecomp.build(dataset := ImageFolder(root, EVAL), tmp_path / "cache", workers=1), dataset)
     finally:
         jpeg._agrees_with_pillow.cache_clear()
+
+
+def test_a_worker_that_only_decodes_and_resizes_does_not_import_torch(tmp_path):
+    dataset = ImageFolder(make_folder(tmp_path / "images", 40), EVAL)
+    with loky.ProcessPoolExecutor(1, initializer=task.follow_parent, initargs=[os.getpid()]) as pool:
+        assert_serves(cachecomp.build(dataset, tmp_path / "cache", executor=pool), dataset)
+        modules = pool.submit(eval, "list(__import__('sys').modules)", {}).result()
+    assert "simplejpeg" in modules
+    assert "torch" not in modules
