@@ -3,9 +3,11 @@
 import collections
 import copy
 import functools
+import gc
 import json
 import operator
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -231,6 +233,68 @@ def test_assigning_a_variable_that_a_cached_function_encloses_raises(tmp_path):
     factor = 3
     with pytest.raises(cachecomp.CacheError, match="was edited"):
         cache[0]
+
+
+SCRIPT = """
+import argparse, functools, torch
+from torchvision import transforms as T
+args, MEAN, MEMO = argparse.Namespace(gain=2.0, bias=1.0, epoch=0), torch.ones(2), {}
+VOCABULARY = {"get": 1.0, **{str(number): 1.0 for number in range(100)}}
+class Settings:
+    scale = 1.0
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.trainer = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), None
+    @functools.cached_property
+    def zero(self):
+        return torch.zeros(2)
+    def encode(self, value):
+        return self.body(value) + self.zero
+    def forward(self, value):
+        return self.head(self.encode(value))
+model, normalise = Model().requires_grad_(False), T.Normalize([0.0], [1.0])
+def helper(value, options):
+    memo = MEMO
+    memo[len(memo)] = True
+    return value + options.bias
+@torch.no_grad()
+def step(value):
+    value = helper(value, args) * args.gain * Settings.scale * VOCABULARY.get(str(7)) - MEAN + 0 * len(MEMO)
+    return normalise(model(value)[None, None])
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "code", "is_edit"),
+    [
+        *[("step", code, False) for code in ["args.epoch = 1", "MEAN = torch.ones(2)", "del model", "model.train()"]],
+        *[("step", code, True) for code in ["args.bias = 0.5", "MEAN = torch.zeros(2)", "Settings.scale = 2.0"]],
+        *[("step", code, True) for code in ["model.head.bias += 1", "normalise.std = [2.0]", "VOCABULARY['7'] = 2.0"]],
+        ("model", "model.trainer = object()", False),
+        ("model.encode", "model.head.bias += 1", False),
+        ("model.encode", "model.body.bias += 1", True),
+    ],
+)
+def test_what_counts_as_an_edit_in_a_script(tmp_path, step, code, is_edit):
+    exec(SCRIPT, script := {"__name__": "__main__"})
+    cache = built_with(eval(step, script), tmp_path)
+    expected = eval(step, script)(torch.ones(2))
+    exec(code, script)
+    if is_edit:
+        with pytest.raises(cachecomp.CacheError, match="was edited"):
+            iter(cachecomp.DataLoader(cache))
+    else:
+        assert_same(next(iter(cachecomp.DataLoader(cache)))[0][0], expected)
+
+
+def test_a_cache_does_not_keep_a_global_model_alive(tmp_path):
+    exec(SCRIPT, script := {"__name__": "__main__"})
+    cache, weight = built_with(script["step"], tmp_path), weakref.ref(script["model"].body.weight)
+    del script["model"]
+    gc.collect()
+    assert weight() is None
+    assert len(cache) == 3
 
 
 def test_the_mode_of_a_cached_model_counts_only_where_it_is_used(tmp_path):

@@ -120,7 +120,7 @@ def _change_lines(plan: BuildPlan) -> Iterator[str]:
         for reason in (StaleReason.LIVE_STEPS, StaleReason.PACKAGES, StaleReason.OWN_CODE):
             changes.pop(reason, None)
     if StaleReason.NONCE in changes:
-        yield "  changed cannot be told for a dataset with its own code (pass version= to vouch for it)"
+        yield "  changed cannot be told for a dataset with its own code (pass version= to say when it changes)"
     elif changes:
         yield f"  changed {', '.join(map(_change_text, changes.values()))}"
     for path in sorted(plan.snapshot.damaged)[:_MOST_DAMAGED]:

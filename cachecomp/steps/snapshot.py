@@ -1,7 +1,6 @@
 """Telling cheaply whether the user's objects have been edited in place."""
 
 import collections
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 
 from cachecomp.steps.fingerprint import fingerprint
 
-_SMALL = 64  # Entries of a container or array that is looked into, and compared on every read.
+SMALL = 64  # Entries of a container or array that is looked into, and compared on every read.
 _MODULE_PARTS = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
 MODULE_BOOKKEEPING = vars(torch.nn.Module()).keys() - _MODULE_PARTS
 
@@ -49,16 +48,14 @@ class AttributeSnapshot:
             arrays = self._small_arrays if quick and _is_small(value) else self._large_arrays
             arrays.append(value)
         elif isinstance(value, list | dict | set):
-            containers = self._small if quick and len(value) <= _SMALL else self._large
+            containers = self._small if quick and len(value) <= SMALL else self._large
             containers.append(value)
-            if len(value) <= _SMALL:
+            if len(value) <= SMALL:
                 return value.values() if isinstance(value, dict) else value
-        elif isinstance(value, tuple) and len(value) <= _SMALL:
+        elif isinstance(value, tuple) and len(value) <= SMALL:
             return value
         elif not enters(value):
             return ()
-        elif isinstance(value, functools.partial):
-            return value.func, value.args, value.keywords
         elif isinstance(attributes := getattr(value, "__dict__", None), dict):
             containers = self._small if quick else self._large
             containers.append(attributes)
@@ -83,4 +80,4 @@ def _is_small(array: Any) -> bool:
     """Tell whether an array's `tolist()` is cheap, and equal each time: NaN is not."""
     if isinstance(array, torch.Tensor) and not (array.is_cpu and array.layout == torch.strided):
         return False
-    return bool(np.prod(array.shape) <= _SMALL and array.tolist() == array.tolist())
+    return bool(np.prod(array.shape) <= SMALL and array.tolist() == array.tolist())

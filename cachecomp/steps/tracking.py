@@ -23,7 +23,7 @@ _BUILD_AGAIN = "Its results are stored, so undo the edit or build the cache agai
 class TrackedPipeline:
     """A pipeline that follows edits to its transforms, and raises for those that would change the stored rows."""
 
-    _stored: list[tuple[Any, AttributeSnapshot]]
+    _stored: list[tuple[Any, CachedStepSnapshot]]
 
     def __init__(self, pipeline: Pipeline, on_pil: bool, previous: "TrackedPipeline | None" = None) -> None:
         """Start tracking. `on_pil` says that the stored values are PIL images.
