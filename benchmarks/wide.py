@@ -24,8 +24,7 @@ from torchvision.datasets import ImageFolder
 
 import cachecomp
 from benchmarks.machine import CORES, RESULTS, description
-from cachecomp.compiler import plan
-from cachecomp.store import shards
+from cachecomp import tuning
 from cachecomp.tools.timing import measure
 
 SECONDS = 0.8
@@ -104,7 +103,7 @@ class Cases:
             return data.TensorDataset(torch.rand(rows, 20), torch.randint(9, (rows,)))
 
         def in_thousands(dataset):
-            with mock.patch.object(plan, "SHARD_BYTES", 1), mock.patch.object(shards, "SHARD_BYTES", 1 << 12):
+            with mock.patch.object(tuning, "SHARD_BYTES", 1 << 12):
                 return self.built(dataset)
 
         def grey(rows=40_000, *more):

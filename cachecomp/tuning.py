@@ -1,9 +1,18 @@
 """The numbers that trade speed against memory or start-up time. None of them changes a result."""
 
 # Building: the size of shards.
+SHARD_BYTES = 64 << 20
 MOST_SHARDS = 4096  # Of one field. Each is a memory map, and Linux allows 65,530 of those.
 LEAST_SHARDS = 32  # So that a small build still spreads over the cores.
 LEAST_SHARD_ROWS = 16
+
+# Building: how much is handled in one go.
+TENSOR_PARTITION_ROWS = 16384
+ITERABLE_PARTITION_ROWS = 64
+STREAMED_ROWS_AT_ONCE = 256  # That go through the cached steps.
+PENDING_ROW_BYTES = 128 << 10  # Writing and hashing each small row by itself would cost more than making it.
+FILES_HASHED_AT_ONCE = 256
+THREADED_HASH_BYTES = 32 << 10  # Threads that hash smaller files only fight for the GIL.
 
 # Building: how many rows are made beforehand.
 SPOT_CHECK_ROWS = 3  # Of those that look up to date.

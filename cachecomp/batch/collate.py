@@ -12,7 +12,7 @@ from cachecomp.batch.buffers import Split
 from cachecomp.batch.columns import Columns, stacks, values
 from cachecomp.batch.plan import ReadPlan
 from cachecomp.steps.restore import restore
-from cachecomp.store.structure import Group, Key, Node, builder, unflatten_sample
+from cachecomp.store.structure import Group, MemberKey, Node, builder, unflatten_sample
 
 
 class Collator:
@@ -47,7 +47,7 @@ class Collator:
             return default_collate(self.samples(columns))
         nodes = dict(zip(root.member_keys, root.members, strict=True))
         keys = {key for pipeline, _ in self._per_sample for key in pipeline.members}
-        touched: dict[Key, Sequence[Any]] = {key: self._values(nodes[key], columns) for key in keys}
+        touched: dict[MemberKey, Sequence[Any]] = {key: self._values(nodes[key], columns) for key in keys}
         for pipeline, calls in self._per_sample:
             pipeline.apply_to_members(calls, touched)
         members = []

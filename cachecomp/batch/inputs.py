@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.leaf import is_image
 from cachecomp.store.manifest import FieldRecord, Manifest
-from cachecomp.store.structure import Group, Key, member_node
+from cachecomp.store.structure import Group, MemberKey, member_node
 
 IMAGE_NAMES = ("image", "images", "img", "imgs", "pixel_values")
 
 
-def image_keys(manifest: Manifest, pipelines: Sequence[Pipeline]) -> tuple[Key | None, ...]:
+def image_keys(manifest: Manifest, pipelines: Sequence[Pipeline]) -> tuple[MemberKey | None, ...]:
     """The keys of the input images; None stands for a whole sample. Empty where only a batch can tell.
 
     An image beside the first may be a target, so it counts only where it is another view.
@@ -33,7 +33,7 @@ def image_keys(manifest: Manifest, pipelines: Sequence[Pipeline]) -> tuple[Key |
     return tuple(keys)
 
 
-def _image_field(manifest: Manifest, key: Key | None) -> FieldRecord | None:
+def _image_field(manifest: Manifest, key: MemberKey | None) -> FieldRecord | None:
     """The field of a member, if that member is one image."""
     node = member_node(manifest.sample, key)
     if not isinstance(node, str):

@@ -18,7 +18,7 @@ from cachecomp.steps.step import Step
 from cachecomp.store.field_reader import Shape
 from cachecomp.store.leaf import Leaf, is_image, is_planar_image
 from cachecomp.store.manifest import Manifest
-from cachecomp.store.structure import Group, Key, Node, field_names, member_node
+from cachecomp.store.structure import Group, MemberKey, Node, field_names, member_node
 
 Role = Literal["image", "mask", "boxes", "keypoints", "other"]
 _ROLE_OF_DATA: dict[str, Role] = {"BoundingBoxes": "boxes", "KeyPoints": "keypoints"}
@@ -66,8 +66,8 @@ class OutputFormat:
     The plan meets it only where a kernel writes a member's final values, since there it costs nothing.
     """
 
-    dtypes: Mapping[Key | None, torch.dtype] = dataclasses.field(default_factory=dict)
-    channels_last: Collection[Key | None] = ()
+    dtypes: Mapping[MemberKey | None, torch.dtype] = dataclasses.field(default_factory=dict)
+    channels_last: Collection[MemberKey | None] = ()
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def plan_reads(
     return ReadPlan(schema.sample, tuple(outputs), tuple(planned))
 
 
-def _key(pipeline: Pipeline) -> Key | None:
+def _key(pipeline: Pipeline) -> MemberKey | None:
     return pipeline.members[0] if pipeline.members else None
 
 

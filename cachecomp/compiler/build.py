@@ -27,7 +27,7 @@ from cachecomp.store.commit import commit
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location, copy_of
 from cachecomp.store.manifest import Manifest
-from cachecomp.store.output import Output
+from cachecomp.store.output import OutputFolder
 from cachecomp.store.push import Destination
 from cachecomp.store.target import Target
 
@@ -79,9 +79,9 @@ def build_splits(requests: Sequence[Request], say: Say, is_recipe: bool = False)
     return built
 
 
-def working_output(where: Location, options: BuildOptions) -> Output:
+def working_output(where: Location, options: BuildOptions) -> OutputFolder:
     """The folder that a build writes to. A remote or compressed cache is built in its local copy."""
-    return Output(where if isinstance(where, Path) and not options.compression else copy_of(where))
+    return OutputFolder(where if isinstance(where, Path) and not options.compression else copy_of(where))
 
 
 def _target(request: Request) -> Target:
@@ -108,7 +108,7 @@ def _lock(targets: Sequence[Target], stack: contextlib.ExitStack, say: Say) -> d
     return just_built
 
 
-def _current_name(output: Output) -> str | None:
+def _current_name(output: OutputFolder) -> str | None:
     current = output.published()
     return current.generation if current else None
 

@@ -1,4 +1,4 @@
-"""The last step of a build: link the shards into a new generation, and write its manifest.
+"""The last phase of a build: link the shards into a new generation, and write its manifest.
 
 Readers see it only once `store.commit` has published it, together with a recipe's other splits.
 """

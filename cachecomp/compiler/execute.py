@@ -1,4 +1,4 @@
-"""The fourth step of a build: write the shards that the plan calls for into the staging folder."""
+"""The fourth phase of a build: write the shards that the plan calls for into the staging folder."""
 
 import collections
 import shutil

@@ -1,4 +1,4 @@
-"""The third step of a build: decide which shards are linked, which rows are copied, and which are made."""
+"""The third phase of a build: decide which shards are linked, which rows are copied, and which are made."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from cachecomp.compiler.scan import Snapshot
 from cachecomp.compiler.schedule import Schedule, schedule
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints
-from cachecomp.store.shards import SHARD_BYTES, power_of_two
+from cachecomp.store.shards import power_of_two
 from cachecomp.text import size_text
 
 WAYS_TO_FIT = "free some space, choose another output, or store less with max_short_side or an earlier Resize"
@@ -95,7 +95,7 @@ def _row_bytes(probed: FieldProbe) -> float:
 
 def _shard_rows(rows: int, row_bytes: float, probed: FieldProbe) -> int:
     """Choose a power of two that gives shards of a handy size and number."""
-    handy = min(power_of_two(SHARD_BYTES / row_bytes), power_of_two(rows / tuning.LEAST_SHARDS))
+    handy = min(power_of_two(tuning.SHARD_BYTES / row_bytes), power_of_two(rows / tuning.LEAST_SHARDS))
     few_enough = 1 << math.ceil(math.log2(max(rows / tuning.MOST_SHARDS, 1)))
     chosen = max(handy, few_enough, tuning.LEAST_SHARD_ROWS)
     if probed.reusable.groups:

@@ -1,4 +1,4 @@
-"""The second step of a build: run the source and the cached steps on a few rows. It writes nothing.
+"""The second phase of a build: run the source and the cached steps on a few rows. It writes nothing.
 
 That checks the rows which look reusable, tries skipped ones again, and measures the size and cost of the missing ones.
 """

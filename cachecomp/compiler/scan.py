@@ -1,4 +1,4 @@
-"""The first step of a build: look at the source and at what earlier builds left. It loads no row and writes nothing."""
+"""The first phase of a build: look at the source and what earlier builds left. It loads and writes no row."""
 
 import json
 import uuid
@@ -30,7 +30,7 @@ from cachecomp.store import integrity
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location
 from cachecomp.store.manifest import FORMAT_VERSION
-from cachecomp.store.output import Output
+from cachecomp.store.output import OutputFolder
 from cachecomp.store.structure import field_names
 
 
@@ -55,7 +55,7 @@ class Snapshot:
 
     source: Source
     where: Location
-    output: Output
+    output: OutputFolder
     options: BuildOptions
     pipelines: Sequence[Pipeline]  # Cut into cached and live steps.
     toolchain: Toolchain
@@ -77,7 +77,9 @@ class _Previous:
     changes: Sequence[Change]  # Of what its rows rest on but their fingerprint leaves out.
 
 
-def scan(source: Source, where: Location, output: Output, options: BuildOptions, just_built: bool = False) -> Snapshot:
+def scan(
+    source: Source, where: Location, output: OutputFolder, options: BuildOptions, just_built: bool = False
+) -> Snapshot:
     """Compare the source with the previous build.
 
     `just_built` says that another process made that build while this one waited, so no data has changed since.

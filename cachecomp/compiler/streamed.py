@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cachecomp import tuning
 from cachecomp.compiler.encode import InMemory, SampleEncoder, check_layout
 from cachecomp.compiler.pipelines import pipelines_of
 from cachecomp.compiler.recorder import Recorder
@@ -17,7 +18,6 @@ from cachecomp.store.leaf import Leaf, decoder
 from cachecomp.store.shards import FieldWriter, ShardFile
 from cachecomp.store.structure import Layout, Node
 
-_ROWS_AT_ONCE = 256
 _CHANGED = "The source changed while it was being read. Build again."
 
 
@@ -80,8 +80,8 @@ class _StreamWriter:
                 return
             rows = list(map(decoder(leaf), rows.rows()))
         self._partition.values, self._partition.start = rows, start
-        for first in range(start, start + len(rows), _ROWS_AT_ONCE):
-            self._encode(range(first, min(first + _ROWS_AT_ONCE, start + len(rows))))
+        for first in range(start, start + len(rows), tuning.STREAMED_ROWS_AT_ONCE):
+            self._encode(range(first, min(first + tuning.STREAMED_ROWS_AT_ONCE, start + len(rows))))
 
     def _encode(self, indices: range) -> None:
         made = []

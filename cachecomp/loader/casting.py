@@ -9,9 +9,9 @@ import torch
 from cachecomp.batch.inputs import IMAGE_NAMES
 from cachecomp.errors import suggest
 from cachecomp.loader.nested import leaves, map_leaves, members_of, with_members
-from cachecomp.store.structure import Key
+from cachecomp.store.structure import MemberKey
 
-Dtypes = torch.dtype | Mapping[Key, torch.dtype] | None
+Dtypes = torch.dtype | Mapping[MemberKey, torch.dtype] | None
 Change = Callable[[torch.Tensor], torch.Tensor]
 _TARGET_TYPES = ("Mask", "BoundingBoxes", "KeyPoints")
 _TARGET_NAMES = ("target", "targets", "label", "labels", "y", "mask", "masks", "depth", "gt")
@@ -30,7 +30,7 @@ class Cast:
 
     dtype: Dtypes
     memory_format: torch.memory_format | None
-    images: tuple[Key | None, ...] = ()  # As `image_keys` gives them.
+    images: tuple[MemberKey | None, ...] = ()  # As `image_keys` gives them.
     own_collate: bool = False  # The batch need not be laid out as the samples are.
     batched: bool = True
 
@@ -39,7 +39,7 @@ class Cast:
         """Whether a dtype or a memory format was asked for."""
         return bool(self.dtype or self.memory_format)
 
-    def fused_dtypes(self) -> dict[Key | None, torch.dtype]:
+    def fused_dtypes(self) -> dict[MemberKey | None, torch.dtype]:
         """Gives the members that a kernel may write in their final dtype, which leaves nothing to do for them here."""
         if self.own_collate or not self.batched or self.dtype is None:
             return {}
@@ -47,7 +47,7 @@ class Cast:
             return dict(self.dtype.items())
         return dict.fromkeys(self.images, self.dtype)
 
-    def fused_channels_last(self) -> tuple[Key | None, ...]:
+    def fused_channels_last(self) -> tuple[MemberKey | None, ...]:
         """Gives the members that a kernel may write with their channels last."""
         fused = self.memory_format == torch.channels_last and self.batched and not self.own_collate
         return self.images if fused else ()
@@ -147,7 +147,7 @@ def _map_within(member: Any, change: Change) -> Any:
     return _map_tensors(member, change_input)
 
 
-def _cast_named(batch: Any, dtypes: Mapping[Key, torch.dtype]) -> Any:
+def _cast_named(batch: Any, dtypes: Mapping[MemberKey, torch.dtype]) -> Any:
     members = members_of(batch)
     changed = {}
     for key, dtype in dtypes.items():

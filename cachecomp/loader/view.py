@@ -17,10 +17,10 @@ from cachecomp.kernels.ops import Ints
 from cachecomp.loader.datasets import DatasetTree, IndexMap
 from cachecomp.steps.counter_rng import CounterRng
 from cachecomp.steps.fingerprint import held_generators
-from cachecomp.store.structure import Key
+from cachecomp.store.structure import MemberKey
 
 
-def input_images(caches: Sequence[Cache]) -> tuple[Key | None, ...]:
+def input_images(caches: Sequence[Cache]) -> tuple[MemberKey | None, ...]:
     """Finds the keys of the model's input images, if the caches agree on them."""
     found = {image_keys(generation_of(cache).manifest, pipelines_of(cache)) for cache in caches}
     return found.pop() if len(found) == 1 else ()

@@ -147,8 +147,11 @@ class ClassNumbers:
             elif split.csv:
                 table = recipe.table(name, self._fields(name))
                 self._own[name] = list(map(table.numbering, self._fields(name)))
+            elif split.dataset:
+                self._own[name] = _of_dataset(recipe.peek_dataset(name))
             else:
-                self._own[name] = _of_dataset(recipe.peek_dataset(name)) if split.dataset else []
+                assert split.images, "a kind of source must say which classes it has"
+                self._own[name] = []
         return self._own[name]
 
 

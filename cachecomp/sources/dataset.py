@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils import data
 
+from cachecomp import tuning
 from cachecomp.errors import CacheError
 from cachecomp.sources import imagefolder
 from cachecomp.sources.dataset_identity import identity_of
@@ -21,7 +22,6 @@ from cachecomp.sources.wrapping import class_metadata, is_one_shot
 from cachecomp.steps.fingerprint import held_generators
 from cachecomp.steps.rng_guard import RngGuard, differs, drew
 
-_PARTITION_ROWS = 64
 _MOST_TRIED = 100  # Samples, to find one that can be read.
 _EMPTY = "The dataset is empty, so there is nothing to build."
 
@@ -120,7 +120,7 @@ class IterableSource(_DatasetSource):
         guard, samples, done = RngGuard(held_generators(self._reader.own_code)), iter(self._reader.dataset), 0
         while True:
             guard.saw_a_draw()  # What was drawn while this waited is not the dataset's doing.
-            taken = self._take(samples, _PARTITION_ROWS if done else 1, done)
+            taken = self._take(samples, tuning.ITERABLE_PARTITION_ROWS if done else 1, done)
             done += len(taken)
             if guard.saw_a_draw():
                 raise drew(f"its way to sample {done}")

@@ -8,7 +8,7 @@ from cachecomp.sources.source import Schema
 from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.leaf import encode, is_plain
-from cachecomp.store.structure import Key
+from cachecomp.store.structure import MemberKey
 
 
 def infer_schema(example: Any, pipelines: Sequence[Pipeline], unsplit_because: str | None) -> Schema:
@@ -51,7 +51,7 @@ def input_of(value: Any) -> Input:
     return "8-bit" if leaf.kind in ("pil", "tensor", "Image") else "unknown"
 
 
-def _members(sample: Any) -> dict[Key, Any]:
+def _members(sample: Any) -> dict[MemberKey, Any]:
     if isinstance(sample, Mapping):
         return dict(sample)
     if isinstance(sample, tuple | list) and not is_plain(sample):
@@ -59,7 +59,9 @@ def _members(sample: Any) -> dict[Key, Any]:
     return {}
 
 
-def _pipeline_of(image_key: Key | None, images: Sequence[Key], pipelines: Sequence[Pipeline]) -> Pipeline | None:
+def _pipeline_of(
+    image_key: MemberKey | None, images: Sequence[MemberKey], pipelines: Sequence[Pipeline]
+) -> Pipeline | None:
     """The first pipeline that is given the image, or failing that any image."""
     for pipeline in pipelines:
         if image_key in pipeline.members or not pipeline.members:

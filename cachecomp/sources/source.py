@@ -19,7 +19,7 @@ from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
-from cachecomp.store.structure import Key, Layout, Node, field_names
+from cachecomp.store.structure import Layout, MemberKey, Node, field_names
 
 OnError = Literal["raise", "skip"]  # What a bad sample does to a build.
 # Consecutive rows of each streamed field: a block of the leaf that the schema gives, or a list of any values.
@@ -35,8 +35,8 @@ class Schema:
     leaves: Mapping[str, Leaf] = field(default_factory=dict)  # Of the streamed fields that come as blocks.
     input: Input = "8-bit"  # What the primary pipelines start from.
     # Where one field holds the whole sample:
-    member_keys: tuple[Key, ...] = ()
-    annotations: tuple[Key, ...] = ()  # The members that hold masks, boxes or key points.
+    member_keys: tuple[MemberKey, ...] = ()
+    annotations: tuple[MemberKey, ...] = ()  # The members that hold masks, boxes or key points.
     can_shrink: bool = True  # Nothing else in a sample depends on the image's size.
     unsplit_because: str | None = None  # Why its transform could not be taken out of the dataset.
 

@@ -21,7 +21,7 @@ from cachecomp.steps.fingerprint import fingerprint, held_generators
 from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import flatten
 from cachecomp.steps.restore import restore
-from cachecomp.store.structure import Key, flatten_sample
+from cachecomp.store.structure import MemberKey, flatten_sample
 
 _NAMES = ("transform", "transforms", "target_transform")
 
@@ -34,7 +34,7 @@ class Use(NamedTuple):
     """One call of a transform as a sample is made."""
 
     transform: int  # Its number in `StubbedDataset.transforms`.
-    members: tuple[Key, ...]  # Those of the sample that it gave; none for the whole sample.
+    members: tuple[MemberKey, ...]  # Those of the sample that it gave; none for the whole sample.
     keywords: tuple[str, ...]  # The names that it was called with, if any.
 
 
@@ -88,7 +88,7 @@ def traced(read: Callable[[], Any], expected: Sequence[Use]) -> tuple[Any, list[
         sample = read()
     finally:
         _calls.reset(token)
-    members: list[tuple[Key, Any]] = []
+    members: list[tuple[MemberKey, Any]] = []
     if isinstance(sample, Mapping):
         members = list(sample.items())
     elif isinstance(sample, tuple | list):
@@ -102,7 +102,7 @@ def traced(read: Callable[[], Any], expected: Sequence[Use]) -> tuple[Any, list[
     return sample, uses
 
 
-def _members_given(call: _Call, sample: Any, members: list[tuple[Key, Any]]) -> tuple[Key, ...]:
+def _members_given(call: _Call, sample: Any, members: list[tuple[MemberKey, Any]]) -> tuple[MemberKey, ...]:
     """The keys of the members that are the very values which a stub returned."""
     if call.versions == list(map(_version, call.values)):
         if len(call.values) == 1 and call.values[0] is sample:

@@ -17,7 +17,7 @@ from cachecomp.sources.table.numbering import Numbering
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Image, Label, Multilabel
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.leaf import Leaf
-from cachecomp.store.structure import Group, Key, Node
+from cachecomp.store.structure import Group, MemberKey, Node
 
 
 def open_table(
@@ -82,7 +82,7 @@ class TableSource(Source):
                 nodes[name], leaves[name] = name, leaf
         names, members = self._names, tuple(nodes[name] for name in self._names)
         sample = Group("dict", members, tuple(names)) if self._sample is None else Group("tuple", members)
-        keys: Sequence[Key] = sample.member_keys
+        keys: Sequence[MemberKey] = sample.member_keys
         images = [key for key, name in zip(keys, names, strict=True) if isinstance(self._fields[name], Image)]
         return Schema(sample, [Pipeline((key,), primary=True) for key in images or keys[:1]], leaves)
 

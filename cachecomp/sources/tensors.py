@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch.utils.data import TensorDataset
 
+from cachecomp import tuning
 from cachecomp.errors import CacheError
 from cachecomp.sources.sample_schema import input_of
 from cachecomp.sources.source import Schema, Source, SourceFingerprint, StreamPartition
@@ -12,8 +13,6 @@ from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import encode
 from cachecomp.store.structure import Group
-
-_PARTITION_ROWS = 16384
 
 
 class TensorSource(Source):
@@ -37,8 +36,9 @@ class TensorSource(Source):
         return SourceFingerprint({"tensors": fingerprint(self._dataset.tensors)})
 
     def partitions(self) -> Iterator[StreamPartition]:
-        for start in range(0, len(self._dataset), _PARTITION_ROWS):
-            yield {name: Block(array[start : start + _PARTITION_ROWS]) for name, array in self._arrays.items()}
+        for start in range(0, len(self._dataset), tuning.TENSOR_PARTITION_ROWS):
+            rows = slice(start, start + tuning.TENSOR_PARTITION_ROWS)
+            yield {name: Block(array[rows]) for name, array in self._arrays.items()}
 
     def estimate(self) -> tuple[int, int]:
         return len(self._dataset), sum(array.nbytes for array in self._arrays.values())

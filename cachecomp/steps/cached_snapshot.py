@@ -131,7 +131,8 @@ class _Walk:
         is_module = isinstance(value, torch.nn.Module)
         calls = ["forward" if is_module else "__call__"] if is_called else []
         # A library's methods are followed only from the call: any common name would lead into all of them.
-        methods = methods_reached(kind, calls if is_called and release_of(kind.__module__) else [*calls, *self.names.used])
+        is_library_call = is_called and release_of(kind.__module__)
+        methods = methods_reached(kind, calls if is_library_call else [*calls, *self.names.used])
         own_names = functools.reduce(CodeNames.joined, [names_in(method.__code__) for method in methods], CodeNames())
         self.names = self.names.joined(own_names)
         # An attribute of the class counts too: the instance can be given one that hides it.

@@ -13,7 +13,7 @@ from cachecomp.steps.cut import cut
 from cachecomp.steps.registry import Args
 from cachecomp.steps.step import Step
 from cachecomp.store.manifest import PipelineRecord
-from cachecomp.store.structure import Key
+from cachecomp.store.structure import MemberKey
 
 Calls = Sequence[Callable[..., Any]]
 
@@ -55,13 +55,13 @@ class Pipeline:
     `max_short_side` refer to when they name no member.
     """
 
-    members: tuple[Key, ...]  # Keys or positions in the sample.
+    members: tuple[MemberKey, ...]  # Keys or positions in the sample.
     cached: tuple[Step, ...] = ()
     live: tuple[Step, ...] = ()
     primary: bool = False
     keywords: tuple[str, ...] = ()  # One for each member.
     max_short_side: int | None = None
-    annotations: tuple[Key, ...] = ()  # The masks and boxes that belong to the first member.
+    annotations: tuple[MemberKey, ...] = ()  # The masks and boxes that belong to the first member.
     origin: Origin = dataclasses.field(default=Origin(), compare=False, repr=False)
 
     def overlaps(self, other: "Pipeline") -> bool:
@@ -89,7 +89,7 @@ class Pipeline:
             return getattr(sample, "_make", tuple)(changed)  # A named tuple has `_make`.
         return changed
 
-    def apply_to_members(self, calls: Calls, members: dict[Key, Sequence[Any]]) -> None:
+    def apply_to_members(self, calls: Calls, members: dict[MemberKey, Sequence[Any]]) -> None:
         """Run restored steps on many samples, which are given, and replaced, as a sequence for each member."""
         samples = zip(*(members[key] for key in self.members), strict=True)
         results = [self._run(calls, list(values)) for values in samples]

@@ -12,7 +12,7 @@ from cachecomp.store import checksummed
 from cachecomp.store.checksummed import NewerFormat
 from cachecomp.store.files import Damaged
 from cachecomp.store.leaf import DTYPES, Leaf
-from cachecomp.store.structure import Key, Node, field_names
+from cachecomp.store.structure import MemberKey, Node, field_names
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -65,13 +65,13 @@ class FieldRecord(Record, frozen=True, kw_only=True):
 class PipelineRecord(Record, frozen=True, kw_only=True):
     """A `steps.pipeline.Pipeline` as plain data."""
 
-    members: tuple[Key, ...]
+    members: tuple[MemberKey, ...]
     cached: list[dict[str, Any]]
     live: list[dict[str, Any]]
     primary: bool = False
     keywords: tuple[str, ...] = ()
     max_short_side: int | None = None
-    annotations: tuple[Key, ...] = msgspec.field(default=(), name="companions")
+    annotations: tuple[MemberKey, ...] = msgspec.field(default=(), name="companions")
 
 
 class Skipped(Record, frozen=True, kw_only=True):

@@ -44,7 +44,7 @@ def foreign_files(where: Path | str, names: list[str]) -> CacheError:
     )
 
 
-class Output:
+class OutputFolder:
     """A local cache folder that is being written: its lock, its staging area and its generations."""
 
     def __init__(self, root: Path) -> None:

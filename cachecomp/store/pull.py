@@ -14,7 +14,7 @@ from cachecomp.store.files import GENERATIONS, PARTIAL, WORK, Damaged, LocalFile
 from cachecomp.store.generation import Generation, try_open
 from cachecomp.store.location import Location, copy_of
 from cachecomp.store.manifest import MANIFEST, Manifest, Shard
-from cachecomp.store.output import Output
+from cachecomp.store.output import OutputFolder
 from cachecomp.store.remote import Remote
 from cachecomp.store.shard_layout import shard_layouts
 from cachecomp.store.splits import current_manifest, splits_in
@@ -73,7 +73,7 @@ def _drop_copy(where: Location) -> bool:
     """Remove the local copy of a cache that is gone. True if a build that it waited for has made the cache anew."""
     if not os.path.isdir(copy_of(where)):
         return False
-    copy, remote = Output(copy_of(where)), Remote(where)
+    copy, remote = OutputFolder(copy_of(where)), Remote(where)
     with remote.failing_clearly(), copy.lock(lambda: None):
         if current_manifest(remote.files):
             return True
@@ -105,7 +105,7 @@ def _located(generation: Generation, where: Location) -> Generation:
 
 def _fetched(where: Location, manifest: Manifest) -> Generation:
     """Open the local copy of a generation, after fetching whatever it lacks."""
-    copy, plain = Output(copy_of(where)), uncompressed(manifest)
+    copy, plain = OutputFolder(copy_of(where)), uncompressed(manifest)
     ready = try_open(copy.root, plain)  # Without the lock, which a build may hold for hours.
     if ready and copy.published() == plain and not integrity.touched(ready):
         _remove_stale(copy, plain.generation)
@@ -119,7 +119,7 @@ def _fetched(where: Location, manifest: Manifest) -> Generation:
         return Generation(copy.root, plain)
 
 
-def _remove_stale(copy: Output, name: str) -> None:
+def _remove_stale(copy: OutputFolder, name: str) -> None:
     """Remove the generations that were still being read when they were replaced. A running build does so itself."""
 
     def give_up() -> None:
@@ -136,7 +136,7 @@ def uncompressed(manifest: Manifest) -> Manifest:
     return msgspec.structs.replace(manifest, compression=None)
 
 
-def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[Shard]:
+def pull(remote: Remote, manifest: Manifest, copy: OutputFolder, whole: bool) -> list[Shard]:
     """Make `copy` a plain local copy of a remote generation, fetching only the shards that it lacks.
 
     Returns the shards that are damaged at the remote. Unless it must be `whole`, the copy is made without them.
@@ -195,12 +195,12 @@ def pull(remote: Remote, manifest: Manifest, copy: Output, whole: bool) -> list[
     return missing
 
 
-def note_signatures(copy: Output, signatures: Iterable[bytes]) -> None:
+def note_signatures(copy: OutputFolder, signatures: Iterable[bytes]) -> None:
     """Record the signatures of remote files that are known to be intact, for `changed_files`."""
     copy.files.write(_SEEN, b"\n".join(signatures))
 
 
-def changed_files(copy: Output, signatures: dict[str, bytes]) -> set[str]:
+def changed_files(copy: OutputFolder, signatures: dict[str, bytes]) -> set[str]:
     """The paths of the remote's files that may have changed since they were known to be intact."""
     seen = set(read_note(copy.root / _SEEN, 64 * len(signatures) + (1 << 20)).split())
     return {path for path, signature in signatures.items() if signature not in seen}

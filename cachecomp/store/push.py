@@ -13,7 +13,7 @@ from cachecomp.store.files import GENERATIONS, PARTIAL, WORK, read_note
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location
 from cachecomp.store.manifest import MANIFEST, Compression, Manifest, Shard
-from cachecomp.store.output import Output, foreign_files
+from cachecomp.store.output import OutputFolder, foreign_files
 from cachecomp.store.pull import changed_files, note_signatures, pull, unchanged_shards, uncompressed
 from cachecomp.store.remote import DAMAGED, Remote, zstd
 from cachecomp.store.target import Target
@@ -30,11 +30,11 @@ class Destination(Target):
     The build writes to `output`, its local copy, which is then uploaded.
     """
 
-    def __init__(self, where: Location, output: Output, compression: Compression | None) -> None:
+    def __init__(self, where: Location, output: OutputFolder, compression: Compression | None) -> None:
         super().__init__(where, output)
         self._remote, self._compression = Remote(where), compression
         self.files = self._remote.files
-        self._folder = Output(where) if isinstance(where, Path) else None
+        self._folder = OutputFolder(where) if isinstance(where, Path) else None
         self._old: Manifest | None = None  # The remote's generation before this build.
         self._damaged: set[str] = set()  # Among its files.
         self._intact: list[bytes] = []  # The signatures of its other shards.

@@ -11,12 +11,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from cachecomp import tuning
 from cachecomp.store.block import Block
 from cachecomp.store.manifest import Format
 
 HEADER: dict[Format, int] = {"npy": 256, "zarr": 0}
-SHARD_BYTES = 64 << 20
-_PENDING_BYTES = 128 << 10  # Writing and hashing each small row by itself would cost more than making it.
 
 
 class ShardFile(msgspec.Struct, frozen=True):
@@ -68,7 +67,7 @@ class ShardWriter:
         """Append one row, which must have the writer's dtype."""
         if array.shape != self._pending_shape or len(self._pending) >= self._pending_limit:
             self._write_pending()
-            self._pending_shape, self._pending_limit = array.shape, _PENDING_BYTES // (array.nbytes + 64)
+            self._pending_shape, self._pending_limit = array.shape, tuning.PENDING_ROW_BYTES // (array.nbytes + 64)
         self._pending.append(array.tobytes())
         self.rows += 1
 
@@ -144,7 +143,7 @@ class FieldWriter:
     def add(self, block: Block) -> None:
         """Append a block of rows, starting new shards as they fill up."""
         if len(block) and not self._shard_rows:
-            self._shard_rows = power_of_two(SHARD_BYTES / max(block.data.nbytes / len(block), 16))
+            self._shard_rows = power_of_two(tuning.SHARD_BYTES / max(block.data.nbytes / len(block), 16))
         while len(block):
             if self._shard is None:
                 path = self._stem.with_name(f"{self._stem.name}-{len(self._finished)}")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cachecomp.store.image_info import INFO, info_name, pack_image_info, restore_image_info
 from cachecomp.store.leaf import Leaf, encode, is_plain
 
-Key = int | str
+MemberKey = int | str
 
 
 class Group(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -20,7 +20,7 @@ class Group(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 
     type: Literal["tuple", "list", "dict", "namedtuple", "BoundingBoxes", "KeyPoints", "palette image"]
     members: "tuple[str | Group, ...]"
-    keys: tuple[Key, ...] | None = None
+    keys: tuple[MemberKey, ...] | None = None
     name: str | None = None  # A namedtuple's.
 
     @property
@@ -29,7 +29,7 @@ class Group(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         return self.type in ("tuple", "list", "dict", "namedtuple")
 
     @property
-    def member_keys(self) -> Sequence[Key]:
+    def member_keys(self) -> Sequence[MemberKey]:
         """What the user indexes it with to get each member."""
         if self.type == "dict":
             return self.keys or ()
@@ -138,7 +138,7 @@ def _palette_image(
     return image
 
 
-def _named(name: str | None, keys: tuple[Key, ...] | None, *members: Any) -> Any:
+def _named(name: str | None, keys: tuple[MemberKey, ...] | None, *members: Any) -> Any:
     return _named_type(name, keys)(*members)
 
 
@@ -185,7 +185,7 @@ def substitute(node: Node, nodes: Mapping[str, Node]) -> Node:
     return msgspec.structs.replace(node, members=tuple(substitute(member, nodes) for member in node.members))
 
 
-def member_node(node: Node, key: Key | None) -> Node | None:
+def member_node(node: Node, key: MemberKey | None) -> Node | None:
     """The part of a sample under a key; the key None means all of it."""
     if key is None:
         return node

@@ -10,7 +10,7 @@ from cachecomp.store.files import Files, LocalFiles
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location
 from cachecomp.store.manifest import MANIFEST, Manifest
-from cachecomp.store.output import Output
+from cachecomp.store.output import OutputFolder
 
 
 class Target:
@@ -20,7 +20,7 @@ class Target:
     remote and compressed caches.
     """
 
-    def __init__(self, where: Location, output: Output) -> None:
+    def __init__(self, where: Location, output: OutputFolder) -> None:
         self.where, self.output = where, output
         self.files: Files = LocalFiles(Path(where))  # Those that readers see.
 

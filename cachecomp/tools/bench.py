@@ -22,7 +22,7 @@ from cachecomp.recipe.sources import RecipeSources
 from cachecomp.steps import rng
 from cachecomp.store.location import Location
 from cachecomp.store.manifest_copies import holds_manifest
-from cachecomp.store.output import Output, is_cache
+from cachecomp.store.output import OutputFolder, is_cache
 from cachecomp.store.remote import Remote
 from cachecomp.text import counted, duration
 from cachecomp.tools.plain import plain_dataset
@@ -144,7 +144,7 @@ def _estimate_build(recipe: Recipe, name: str, options: BuildOptions, cache: Cac
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as scratch:
         started = time.perf_counter()
         source = RecipeSources(recipe).open(name)
-        snapshot = scan(source, Path(folder), Output(Path(folder)), options)
+        snapshot = scan(source, Path(folder), OutputFolder(Path(folder)), options)
         total = time.perf_counter() - started
         for field in snapshot.fields.values():
             items = random.Random(0).sample(field.source.items, min(len(field.source.items), 10_000))

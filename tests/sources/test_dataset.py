@@ -120,7 +120,7 @@ def test_sequences_of_any_length_with_a_padding_collate(tmp_path):
     assert_same(list(ours), list(data.DataLoader(dataset, 6, collate_fn=pad)))
 
 
-def test_a_class_over_a_dataframe_is_rebuilt_unless_vouched_for(tmp_path, capsys):
+def test_a_class_over_a_dataframe_is_rebuilt_unless_it_has_a_version(tmp_path, capsys):
     frame = pd.DataFrame({"x": np.arange(20.0), "y": np.arange(20) % 3, "name": list("abcd") * 5})
     dataset = Made(
         lambda self, n: {"x": self.frame.x[n], "y": self.frame.y[n], "name": self.frame.name[n]}, frame=frame
@@ -385,7 +385,7 @@ def test_a_label_that_is_the_same_object_as_the_index(tmp_path):
     assert [(n, label) for n, _, label in cachecomp.build(dataset, tmp_path)] == [(n, n % 3) for n in range(20)]
 
 
-def test_a_version_does_not_vouch_for_what_can_be_seen_underneath(photos, tmp_path):
+def test_a_version_does_not_hide_what_can_be_seen_underneath(photos, tmp_path):
     for indices, size in (([0, 1], 8), ([2, 1], 8), ([2, 1], 9)):
         inner = data.Subset(datasets.ImageFolder(photos, T.Resize((size, size))), indices)
         dataset = Made(lambda self, n: self.transform(self.subset[n][0]), 2, subset=inner, transform=T.ToTensor())

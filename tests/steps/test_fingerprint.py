@@ -97,7 +97,7 @@ def test_a_module_that_a_step_imports_as_it_runs_is_noticed(tmp_path, monkeypatc
     assert digests[0] == digests[1] != digests[2]
 
 
-def test_what_cannot_be_looked_into_is_never_vouched_for():
+def test_what_cannot_be_looked_into_never_counts_as_unchanged():
     hidden = (number for number in range(3))
     assert fingerprint(lambda x: hidden) != fingerprint(lambda x: hidden)
 

@@ -76,7 +76,7 @@ def test_any_rows_come_back(tmp_path_factory, format, dtype, shapes, lengths, st
         for _ in range(count)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shards, "SHARD_BYTES", 128)
+        patch.setattr(tuning, "SHARD_BYTES", 128)
         cache = cachecomp.build(iter(rows) if streamed else rows, root, format=format)
     assert_same(samples(cache), rows)
     assert_same(cache.__getitems__(range(len(rows))), rows)
@@ -163,7 +163,7 @@ def test_it_can_be_moved_and_reading_writes_nothing(photos, tmp_path, format):
 
 
 def test_thousands_of_shards_need_few_descriptors_and_reading_needs_no_torchvision(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 16)
+    monkeypatch.setattr(tuning, "SHARD_BYTES", 16)
     monkeypatch.setattr("cachecomp.store.output.flush", lambda path: None)
     cachecomp.build(data.TensorDataset(torch.arange(2500)), tmp_path / "many")
     assert len(manifest_of(tmp_path / "many")["fields"]["0"]["shards"]) == 2500

@@ -103,8 +103,10 @@ def _blocks_writer(period: int) -> Any:
     def write(builder: Any, run: Any, example: Any, *flags: Any) -> None:
         element, run = example.type, cgutils.unpack_tuple(builder, run)
         for stream in simd.both_ways(builder, flags[0]):
-            for affine in simd.both_ways(builder, flags[1]) if element != I8 else [True]:
-                for bfloat16 in simd.both_ways(builder, flags[2]) if element == I16 else [False]:
+            affine_cases = simd.both_ways(builder, flags[1]) if element != I8 else [True]
+            for affine in affine_cases:
+                bfloat16_cases = simd.both_ways(builder, flags[2]) if element == I16 else [False]
+                for bfloat16 in bfloat16_cases:
                     _write_blocks(builder, run, period, element, stream, affine, bfloat16)
 
     return instructions(write)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cachecomp import tuning
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints
 from cachecomp.machine import cores
@@ -19,8 +20,6 @@ from cachecomp.store.notes import read_checked, with_checksum
 
 _ENTRY = np.dtype([("signature", KEY), ("key", KEY), ("size", "<i8")])
 _UNKNOWN = bytes(16)
-_SMALL_FILE = 32 << 10  # Threads that hash smaller files only fight for the GIL.
-_FILES_FOR_A_THREAD = 256
 
 
 class FileHashCache:
@@ -85,15 +84,15 @@ def _stat_all(paths: Sequence[str], place: Callable[[int], str] | None) -> tuple
 def _hash_all(paths: Sequence[str], key_of: Callable[[str], bytes], sizes: Ints) -> Keys:
     def hash_some(start: int) -> bytes:
         keys = []
-        for path in paths[start : start + _FILES_FOR_A_THREAD]:
+        for path in paths[start : start + tuning.FILES_HASHED_AT_ONCE]:
             try:
                 keys.append(key_of(path))
             except OSError as error:
                 raise CacheError(f"Cannot read {path}: {error.strerror}.") from error
         return b"".join(keys)
 
-    pool = ThreadPoolExecutor(cores() if len(paths) and sizes.mean() > _SMALL_FILE else 1)
+    pool = ThreadPoolExecutor(cores() if len(paths) and sizes.mean() > tuning.THREADED_HASH_BYTES else 1)
     try:
-        return as_keys(b"".join(pool.map(hash_some, range(0, len(paths), _FILES_FOR_A_THREAD))))
+        return as_keys(b"".join(pool.map(hash_some, range(0, len(paths), tuning.FILES_HASHED_AT_ONCE))))
     finally:
         pool.shutdown(cancel_futures=True)
