@@ -240,6 +240,12 @@ import argparse, functools, torch
 from torchvision import transforms as T
 args, MEAN, MEMO = argparse.Namespace(gain=2.0, bias=1.0, epoch=0), torch.ones(2), {}
 VOCABULARY = {"get": 1.0, **{str(number): 1.0 for number in range(100)}}
+class Options(dict):
+    def __getattr__(self, name):
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+options = Options(factor=1.0, epoch=0)
 class Settings:
     scale = 1.0
 class Model(torch.nn.Module):
@@ -261,7 +267,7 @@ def helper(value, options):
 @torch.no_grad()
 def step(value):
     value = helper(value, args) * args.gain * Settings.scale * VOCABULARY.get(str(7)) - MEAN + 0 * len(MEMO)
-    return normalise(model(value)[None, None])
+    return normalise(model(value * options.factor)[None, None])
 """
 
 
@@ -271,6 +277,8 @@ def step(value):
         *[("step", code, False) for code in ["args.epoch = 1", "MEAN = torch.ones(2)", "del model", "model.train()"]],
         *[("step", code, True) for code in ["args.bias = 0.5", "MEAN = torch.zeros(2)", "Settings.scale = 2.0"]],
         *[("step", code, True) for code in ["model.head.bias += 1", "normalise.std = [2.0]", "VOCABULARY['7'] = 2.0"]],
+        ("step", "options['epoch'] = 1", False),
+        ("step", "options['factor'] = 2.0", True),
         ("model", "model.trainer = object()", False),
         ("model.encode", "model.head.bias += 1", False),
         ("model.encode", "model.body.bias += 1", True),

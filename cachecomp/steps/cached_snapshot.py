@@ -97,7 +97,8 @@ class _Walk:
         if isinstance(value, collections.defaultdict):  # Reading fills it.
             return ()
         is_small = isinstance(value, list | tuple | set | dict) and len(value) <= SMALL
-        if is_small and isinstance(value, dict) and (keys := value.keys() & self.names.strings):
+        names = self.names.strings | self.names.used if hasattr(type(value), "__getattr__") else self.names.strings
+        if is_small and isinstance(value, dict) and (keys := value.keys() & names):
             return self._watch(value, keys)  # Options, of which the step may need only some.
         self.containers.append(value)
         if not is_small:
@@ -144,6 +145,7 @@ class _Walk:
             watched -= MODULE_BOOKKEEPING | {"_modules", "_parameters", "_buffers"}
             watched |= own_names.used & {"training"}
             for parts in (value._modules, value._parameters, value._buffers):
+                parts = parts if isinstance(parts, dict) else dict(parts.items())  # TorchScript wraps them.
                 held += self._watch(parts, parts.keys() if is_called else parts.keys() & self.names.used)
             if is_called:
                 self.containers += [value._modules, value._forward_hooks, value._forward_pre_hooks]
