@@ -125,7 +125,8 @@ class Runner:
         """Time a new process up to its first batch, and `cachecomp --help`."""
         compileall.compile_dir(self._folders(contender)[0] / OURS, quiet=2)  # As installing it does.
         store, built = self._store(contender, job)
-        trials = [self._trial("load", contender, job, store) for _ in range(self._repeats)]
+        # Fresh memory costs up to twice as much from one process to the next, so a median needs more of them.
+        trials = [self._trial("load", contender, job, store) for _ in range(self._repeats**2)]
         help_seconds = []
         for _ in range(5):
             started = time.perf_counter()

@@ -1,5 +1,6 @@
 """cachecomp runs a dataset through its transforms once, and feeds training from the memory-mapped result."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,15 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module 'cachecomp' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"cachecomp.{_MODULES[name]}"), name)
+        # Importing makes many objects and no garbage. They would set off a full collection, which takes as long again.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            globals()[name] = getattr(importlib.import_module(f"cachecomp.{_MODULES[name]}"), name)
+        finally:
+            if was_collecting:
+                gc.enable()
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return __all__

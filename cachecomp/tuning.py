@@ -42,6 +42,7 @@ READ_ROWS_IN_PYTHON = 256  # Where Python handles each sample afterwards,
 READ_LIGHT_ROWS_IN_PYTHON = 1024  # and the same for light rows.
 SAMPLES_AHEAD_IN_PYTHON = 16  # Per-sample steps run ahead by so many, as saving the generators costs a small sample.
 OWN_SAMPLER_LOOK_AHEAD = 64  # Samples taken from the user's own sampler for one read. It may adapt as training goes.
+OWN_SHUFFLE_ROWS = 16384  # Fewer are shuffled by torch, since loading our kernel would take longer.
 MOST_INDICES_AT_ONCE = 1 << 25  # A RandomSampler beyond this and beyond its dataset stands for an endless one.
 
 # Loading: on a GPU.

@@ -14,6 +14,7 @@ from cachecomp.batch.indices import as_indices
 from cachecomp.kernels.ops import Ints
 from cachecomp.loader.arguments import LoaderArguments
 from cachecomp.loader.datasets import indices_of
+from cachecomp.loader.permutation import permutation
 from cachecomp.loader.samplers import BlockShuffleSampler
 from cachecomp.loader.state import EpochProgress
 
@@ -115,7 +116,10 @@ class IndexIterator:
         count = len(sampler)
         generator = sampler.generator
         if generator is None:
-            generator = torch.Generator().manual_seed(_draw_seed(None))
+            seed = _draw_seed(None)
+            if count <= length and not sampler.replacement:
+                return permutation(length, seed)[:count]
+            generator = torch.Generator().manual_seed(seed)
         if sampler.replacement:
             return torch.randint(length, (count,), generator=generator).numpy()
         orders = [torch.randperm(length, generator=generator).numpy() for _ in range(-(-count // length))]

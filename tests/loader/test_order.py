@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import cachecomp
+from cachecomp.loader import permutation
 from tests.support import assert_same
 
 
 class Lazy(data.Sampler):
-    """CounterRng from the global generator as it goes."""
+    """Draws from the global generator as it goes."""
 
     def __iter__(self):
         return (int(torch.randint(53, ())) for _ in range(30))
@@ -22,7 +23,7 @@ class Lazy(data.Sampler):
 
 
 class Eager(data.Sampler):
-    """CounterRng, and counts, each time that it is asked for an iterator."""
+    """Draws, and counts, each time that it is asked for an iterator."""
 
     asked = 0
 
@@ -135,3 +136,14 @@ def test_without_workers_an_adaptive_sampler_is_asked_no_earlier_than_by_torch(n
         seen.append(int(index))
         wanted[0] += 2
     assert seen == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("length", [20_000, 20_001])
+def test_a_long_shuffle_is_torchs(tmp_path, length):
+    dataset = data.TensorDataset(torch.arange(length))
+    cache, orders = cachecomp.build(dataset, tmp_path), []
+    for kind, source in ((cachecomp.DataLoader, cache), (data.DataLoader, dataset)):
+        torch.manual_seed(length)
+        orders.append(list(kind(source, 5000, shuffle=True)))
+    assert_same(*orders)
+    assert permutation._agrees_with_torch()
