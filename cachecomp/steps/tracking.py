@@ -108,9 +108,9 @@ def _restored(step: Step) -> Any:
     """Return a transform that flattens to this step again."""
     if step.lacks_code:
         return MissingCode(step)
-    if step.is_user and step.is_deterministic:
-        return cached(restore(step))
-    return restore(step)
+    if step.call is not None and step.is_deterministic:
+        return cached(step.call)
+    return restore(step) if step.call is None else step.call
 
 
 def _without_cached_code(transform: Any, stored: dict[int, Step]) -> Any:

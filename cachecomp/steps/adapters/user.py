@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cachecomp.errors import CacheError
+from cachecomp.steps import albumentations
 from cachecomp.steps.adapter import Adapter, register_adapter
 from cachecomp.steps.registry import USER, StepSpec, register_step
 from cachecomp.steps.step import Step
@@ -59,6 +60,8 @@ class UserAdapter(Adapter):
     def restore(self, step: Step) -> Callable[..., Any]:
         if step.call is None:
             raise _no_code(step)
+        if albumentations.is_transform(step.call):
+            return albumentations.AcceptingPositional(step.call)
         return step.call
 
     def same_result(self, stored: Step, step: Step, on_pil: bool) -> bool:
