@@ -1,7 +1,6 @@
 """The entry points of the compiler: `cachecomp.build`, and what the command line calls for a recipe."""
 
 import dataclasses
-import functools
 import os
 import sys
 from concurrent.futures import Executor
@@ -87,8 +86,7 @@ def build(
     if output is None:
         raise CacheError("build(dataset, output) needs the folder to write the cache to.")
     with rng.kept():
-        unsplit = functools.partial(from_dataset, dataset, version, False)
-        request = Request(from_dataset(dataset, version), unsplit, location(output), options)
+        request = Request(from_dataset(dataset, version), location(output), options)
         return build_splits([request], _to_stderr)[0].cache
 
 
@@ -102,7 +100,7 @@ def build_recipe(path: AnyPath, base: BuildOptions, say: Say) -> dict[str, Cache
 
 def plan_recipe(path: AnyPath, say: Say) -> None:
     """Print the plan of each split of a recipe, and write nothing."""
-    for source, _, where, options in recipe_requests(Recipe(path), BuildOptions()).values():
+    for source, where, options in recipe_requests(Recipe(path), BuildOptions()).values():
         snapshot = scan(source, where, working_output(where, options), options)
         build_plan = plan(snapshot, probe(snapshot))
         say("\n".join(plan_lines(build_plan)))
@@ -129,8 +127,7 @@ def recipe_requests(recipe: Recipe, base: BuildOptions) -> dict[str, Request]:
             version=split.version,
             try_live_steps=True,
         )
-        unsplit = functools.partial(sources.open, name, split_transforms=False)
-        requests[name] = Request(sources.open(name), unsplit, recipe.location(name), options)
+        requests[name] = Request(sources.open(name), recipe.location(name), options)
     return requests
 
 

@@ -5,7 +5,7 @@ import errno
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +36,6 @@ class Request(NamedTuple):
     """One split to build."""
 
     source: Source
-    unsplit: Callable[[], Source]  # The same with its transform left in, should taking it out prove unsound.
     where: Location
     options: BuildOptions
 
@@ -117,15 +116,18 @@ def _stage(request: Request, target: Target, just_built: bool, say: Say) -> _Sta
     """Put an up-to-date generation in the target, where readers do not see it yet."""
     started = time.perf_counter()
     target.prepare()
-    try:
-        snapshot, result, generation = _update(request.source, request, target, just_built, say)
-    except CannotSplit as error:  # The samples that were checked beforehand did not show it.
-        say(f"  {error}, so its transform is stored with the rest")
-        snapshot, result, generation = _update(request.unsplit(), request, target, just_built, say)
-    except IsRandom as error:
-        if because := request.source.schema.unsplit_because:
-            raise CacheError(f"{error} Its transform could not be taken out: {because}.") from None
-        raise
+    source = request.source
+    while True:
+        try:
+            snapshot, result, generation = _update(source, request, target, just_built, say)
+            break
+        except CannotSplit as error:  # The samples that were traced beforehand did not show it.
+            say(f"  starting again, with less taken out of the dataset: {error}")
+            source = source.fallback(str(error))
+        except IsRandom as error:
+            if because := source.schema.unsplit_because:
+                raise CacheError(f"{error} Its transform could not be taken out: {because}.") from None
+            raise
     if target.output.writable:
         for name, field in snapshot.fields.items():
             field.source.remember(field.memo, result.indexed[name].keys if result else field.keys)

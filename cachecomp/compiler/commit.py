@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from cachecomp.compiler import dependencies
-from cachecomp.compiler.encode import check_layout, name_of
 from cachecomp.compiler.execute import BuildResult, FieldResult
 from cachecomp.compiler.identity import StaleReason, keys_identity, lacks_image_info
 from cachecomp.compiler.plan import refuse_loss
 from cachecomp.compiler.probe import is_skipped
 from cachecomp.compiler.reuse import keys_name
+from cachecomp.compiler.rows import check_layout, name_of
 from cachecomp.compiler.scan import Snapshot
 from cachecomp.compiler.shard_group import ShardGroup
 from cachecomp.compiler.streamed import WrittenField

@@ -11,9 +11,10 @@ from concurrent.futures import Executor, Future
 
 from cachecomp import tuning
 from cachecomp.compiler.dependencies import Dependency, changed, value_of
-from cachecomp.compiler.encode import LoadFailed, StepFailed, name_of
+from cachecomp.compiler.encode import LoadFailed, StepFailed
 from cachecomp.compiler.environment import UnfitWorker
 from cachecomp.compiler.recorder import Recorder
+from cachecomp.compiler.rows import name_of
 from cachecomp.compiler.shard_group import ShardGroup
 from cachecomp.compiler.spot_check import is_stored
 from cachecomp.compiler.task import Job, ShardTask, run_sent_task, run_task

@@ -5,21 +5,19 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cachecomp.compiler.recorder import Recorder, hooks
+from cachecomp.compiler.rows import Row, flatten_row, name_of
 from cachecomp.errors import BadSample, CacheError
 from cachecomp.sources.keys import index_key
-from cachecomp.sources.source import Encoded, Loaded, RowReader, sample_arrays
+from cachecomp.sources.source import Encoded, Loaded, RowReader
 from cachecomp.steps.aspect import leading_short_side, sliver_fault
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
 from cachecomp.steps.rng_guard import RngGuard, differs, drew
-from cachecomp.store.leaf import Leaf, planar
-from cachecomp.store.structure import Layout, flatten_sample, member_node
 
 _RUN_AGAIN_EVERY = 64  # Rows. The user's code is run twice on these, to see that it is deterministic.
 
@@ -30,36 +28,6 @@ class LoadFailed(CacheError):
 
 class StepFailed(CacheError):
     """A cached step raised an error."""
-
-
-class Row(NamedTuple):
-    """One row as it is stored, or the reason why it is skipped."""
-
-    key: bytes
-    layout: Layout | None = None
-    arrays: Sequence[NDArray[Any]] = ()  # One for each field of the layout.
-    warned: bool = False
-    fault: str | None = None
-
-    @property
-    def content(self) -> dict[str, NDArray[Any]]:
-        """The arrays of the sample's fields. An image's `info` is left out: a new ICC profile, say, holds the time."""
-        return {} if self.layout is None else sample_arrays(self.layout, self.arrays)
-
-
-def name_of(item: Any) -> str:
-    """What messages call a row: its file, or its index."""
-    return item if isinstance(item, str) else f"sample {item}"
-
-
-def check_layout(layout: Layout, expected: Layout | None, item: Any) -> Layout:
-    """Return a row's layout, provided that it is that of the rows before it."""
-    if expected is not None and layout is not expected and layout != expected:
-        raise CacheError(
-            f"Samples must agree in structure and types, but {name_of(item)} is {layout} and others are {expected}. "
-            "Convert them to one form, in the dataset or in a cached() step."
-        )
-    return layout
 
 
 @dataclass
@@ -174,7 +142,7 @@ class SampleEncoder:
                     value = recorder.call(self.transform, loaded.value, item)
                 else:
                     value = self.transform(loaded.value, item)
-                yield Row(loaded.key, *self._flatten(value, item), loaded.warned)
+                yield Row(loaded.key, *flatten_row(value, self.name, self.pipelines, item), loaded.warned)
 
     def _load(self, reading: Iterator[Loaded], item: Any, recorder: Recorder | None) -> Loaded:
         try:
@@ -192,23 +160,6 @@ class SampleEncoder:
             return Row(key, fault=str(fault))
         remedy = "Mend or remove it, or set on_error to skip."
         raise LoadFailed(f"Cannot load {name_of(item)}: {str(fault).rstrip('.')}. {remedy}") from fault.__cause__
-
-    def _flatten(self, value: Any, item: Any) -> Encoded:
-        try:
-            layout, arrays = flatten_sample(value, self.name)
-        except (TypeError, OverflowError, OSError) as error:
-            raise CacheError(
-                f"Cannot store {name_of(item)}: {error}. Samples may hold tensors, arrays, PIL images, numbers and "
-                "strings, in tuples, lists and dicts."
-            ) from error
-        # A numpy image that live steps turn into a tensor is stored planar, which is what the kernels read.
-        for pipeline in self.pipelines:
-            name = member_node(layout.node, pipeline.members[0] if pipeline.members else None)
-            if pipeline.takes_pixels and isinstance(name, str) and layout.leaves[name] == Leaf("array", "uint8"):
-                place = list(layout.leaves).index(name)
-                if arrays[place].ndim == 3 and arrays[place].shape[2] <= 4:
-                    layout.leaves[name], arrays[place] = Leaf("pixels", "uint8"), planar(arrays[place])
-        return Encoded(layout, arrays)
 
 
 def _content(row: Row) -> list[tuple[tuple[int, ...], bytes]]:

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from cachecomp import tuning
 from cachecomp.compiler import spot_check
 from cachecomp.compiler.dependencies import Dependency
-from cachecomp.compiler.encode import Row, SampleEncoder, check_layout, name_of
+from cachecomp.compiler.encode import SampleEncoder
 from cachecomp.compiler.identity import Change, StaleReason
 from cachecomp.compiler.recorder import Recorder
 from cachecomp.compiler.reuse import ReuseIndex
+from cachecomp.compiler.rows import Row, check_layout, name_of
 from cachecomp.compiler.scan import FieldSnapshot, Snapshot
 from cachecomp.compiler.shard_group import ShardGroup
 from cachecomp.errors import CacheError

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from cachecomp.compiler.dependencies import Dependency
-from cachecomp.compiler.encode import Row
+from cachecomp.compiler.rows import Row
 from cachecomp.store.integrity import checksum_holds
 from cachecomp.store.manifest import Format
 from cachecomp.store.notes import read_checked, with_checksum

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp import tuning
-from cachecomp.compiler.encode import InMemory, LoadFailed, Row, SampleEncoder, name_of
+from cachecomp.compiler.encode import InMemory, LoadFailed, SampleEncoder
 from cachecomp.compiler.pipelines import pipelines_of
 from cachecomp.compiler.recorder import Recorder
 from cachecomp.compiler.reuse import ReuseIndex, stored_nodes
+from cachecomp.compiler.rows import Row, name_of
 from cachecomp.compiler.scan import FieldSnapshot, Snapshot
 from cachecomp.compiler.shard_group import GroupReader, ShardGroup
 from cachecomp.kernels.ops import Ints

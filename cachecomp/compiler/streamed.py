@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp import tuning
-from cachecomp.compiler.encode import InMemory, SampleEncoder, check_layout
+from cachecomp.compiler.encode import InMemory, SampleEncoder
 from cachecomp.compiler.pipelines import pipelines_of
 from cachecomp.compiler.recorder import Recorder
+from cachecomp.compiler.rows import check_layout
 from cachecomp.compiler.scan import Snapshot
 from cachecomp.errors import CacheError
 from cachecomp.store.block import Block

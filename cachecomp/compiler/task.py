@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from cachecomp.compiler.dependencies import Dependency
-from cachecomp.compiler.encode import Row, SampleEncoder, check_layout
+from cachecomp.compiler.encode import SampleEncoder
 from cachecomp.compiler.environment import Environment, UnfitWorker, adopted
 from cachecomp.compiler.recorder import Recorder
+from cachecomp.compiler.rows import Row, check_layout
 from cachecomp.compiler.shard_group import STAGED_PREFIX, GroupReader, ShardGroup
 from cachecomp.kernels.ops import Ints
 from cachecomp.store.manifest import Format

@@ -21,12 +21,12 @@ class RecipeSources:
         self.recipe = recipe
         self._classes = ClassNumbers(recipe)
 
-    def open(self, name: str, split_transforms: bool = True) -> Source:
-        """The source of one split. `split_transforms=False` leaves a dataset's transforms inside it."""
+    def open(self, name: str) -> Source:
+        """The source of one split."""
         recipe, split = self.recipe, self.recipe.splits[name]
         if split.dataset:
             self._classes.check_dataset(name)
-            return from_dataset(recipe.dataset(name), split.version, split_transforms)
+            return from_dataset(recipe.dataset(name), split.version)
         if split.csv:
             followed = self._classes.of_table(name)
             return TableSource(recipe.fields, split, recipe.fit_table, recipe.folder, recipe.sample(name), followed)

@@ -1,6 +1,7 @@
 """Any finite torch dataset as a source, map-style or iterable."""
 
 import copy
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,12 +52,18 @@ class _DatasetSource(Source):
 
     def __init__(self, dataset: Any, parts: SplitDataset, version: str | int | None) -> None:
         self._dataset, self._reader = dataset, parts.reader
-        self._identity = identity_of(parts.reader.dataset, version)
+        self._version = version
+        self._identity = identity_of(parts.reader.original or dataset, version, parts.transforms)
         self._metadata = class_metadata(dataset)
 
     def fingerprint(self) -> SourceFingerprint:
-        digests = {"dataset": self._identity.digest, "classes": digest(self._metadata)}
-        return SourceFingerprint(digests, self._identity.code, self._identity.is_complete)
+        digests = self._identity.digests | {"classes": digest(self._metadata)}
+        return dataclasses.replace(self._identity, digests=digests)
+
+    def fallback(self, reason: str) -> Source:
+        return type(self)(
+            self._dataset, SplitDataset(DatasetReader(self._dataset), unsplit_because=reason), self._version
+        )
 
     def metadata(self) -> dict[str, Any]:
         return self._metadata
@@ -67,7 +74,7 @@ class MapStyleSource(_DatasetSource):
 
     def __init__(self, dataset: Any, parts: SplitDataset, version: str | int | None) -> None:
         super().__init__(dataset, parts, version)
-        self.indexed = {"": _Samples(parts.reader, self._identity.digest)}
+        self.indexed = {"": _Samples(parts.reader, self._identity.digests["dataset"])}
         example = self._first_readable() if parts.example is None else parts.example
         self.schema = infer_schema(example, parts.pipelines, parts.unsplit_because)
 

@@ -1,13 +1,15 @@
 """Identifies a torch dataset without reading a sample."""
 
 import uuid
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
 
 from cachecomp.sources.keys import digest
+from cachecomp.sources.source import SourceFingerprint
 from cachecomp.sources.wrapping import nested, wrapped
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.recognise import is_from_library
@@ -16,22 +18,16 @@ from cachecomp.steps.recognise import is_from_library
 _IN_MEMORY = {"CIFAR10", "MNIST", "QMNIST", "SEMEION", "STL10", "SVHN", "USPS"}
 
 
-class DatasetIdentity(NamedTuple):
-    """What a dataset is known by."""
-
-    digest: str
-    code: list[Any]  # The steps and loaders that it holds.
-    is_complete: bool  # If not, the digest tells two datasets apart, but not whether the data of one has changed.
-
-
-def identity_of(dataset: Any, version: str | int | None) -> DatasetIdentity:
-    """Hash what decides a dataset's samples. For one with its own code, only a `version` can stand for the data."""
+def identity_of(dataset: Any, version: str | int | None, taken_out: Sequence[Any] = ()) -> SourceFingerprint:
+    """Hash what decides a dataset's samples, as the digest "dataset". The objects in `taken_out` decide nothing."""
     known: list[Any] = []
     code: list[Any] = []
     parts = nested(dataset)
     places = {id(part): place for place, part in enumerate(parts)}
     for part in parts:
         attributes, inner = getattr(part, "__dict__", {}), wrapped(part)
+        attributes = {key: value for key, value in attributes.items() if all(value is not t for t in taken_out)}
+        attributes.pop("transforms" if type(attributes.get("transforms")).__name__ == "StandardTransform" else "", None)
         owner = next((kind for kind in type(part).__mro__ if "__getitem__" in vars(kind)), type(part))
         in_memory = owner.__module__.startswith("torchvision.datasets") and owner.__name__ in _IN_MEMORY
         known.append(len(part) if hasattr(part, "__len__") else None)
@@ -44,11 +40,13 @@ def identity_of(dataset: Any, version: str | int | None) -> DatasetIdentity:
             known.append((owner, {key: attributes[key] for key in attributes if key != "root" and key not in inner}))
             code += _steps_in(attributes).values()
         elif version is None:
-            return DatasetIdentity(_fingerprint_if_possible(dataset), [], is_complete=False)
+            return SourceFingerprint({"dataset": _fingerprint_if_possible(dataset)}, [], is_complete=False)
         else:  # The version stands for the data and the class; the steps that it holds we can see for ourselves.
             known.append((type(part).__qualname__, _steps_in(attributes)))
             code += [*_steps_in(attributes).values(), attributes.get("loader")]
-    return DatasetIdentity(digest(fingerprint(known), version), list(filter(_does_work, code)), is_complete=True)
+    return SourceFingerprint(
+        {"dataset": digest(fingerprint(known), version)}, list(filter(_does_work, code)), is_complete=True
+    )
 
 
 def _fingerprint_if_possible(dataset: Any) -> str:

@@ -71,6 +71,7 @@ class SplitDataset(NamedTuple):
     pipelines: Sequence[Pipeline] = ()
     example: Any = None  # A sample of the reader's, if one was read.
     unsplit_because: str | None = None
+    transforms: Sequence[Any] = ()
 
 
 def split_dataset(dataset: Any, iterable: bool) -> SplitDataset | None:
@@ -99,7 +100,13 @@ def split_dataset(dataset: Any, iterable: bool) -> SplitDataset | None:
     if not checked or any(uses != checked[0][1] for _, uses in checked):
         raise CannotSplit("the dataset does not transform all samples alike")
     example, uses = checked[-1]
-    return SplitDataset(DatasetReader(stubbed.dataset, uses, dataset), stubbed.pipelines(uses), example)
+    return SplitDataset(
+        DatasetReader(stubbed.dataset, uses, dataset),
+        stubbed.pipelines(uses),
+        example,
+        None,
+        [*stubbed.transforms, *(c for cs in stubbed._copies.values() for c in cs)],
+    )
 
 
 def _sample_readers(dataset: Any, iterable: bool, count: int) -> list[Callable[[Any], Any]]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from cachecomp.errors import BadSample
+from cachecomp.errors import BadSample, CacheError
 from cachecomp.kernels.ops import Ints
 from cachecomp.sources.keys import KnownKeys, RowKeys
 from cachecomp.steps.cut import Input
@@ -113,6 +113,7 @@ class Source(Protocol):
 
     schema: Schema
     indexed: Mapping[str, IndexedSource] = {}
+    dataset: Any = None  # The user's object, if there is one. The cache stands in for it.
     notes: Sequence[str] = ()  # Lines for the printed plan.
 
     def fingerprint(self) -> SourceFingerprint:
@@ -121,6 +122,10 @@ class Source(Protocol):
     def partitions(self) -> Iterator[StreamPartition]:
         """Yield the streamed fields in order, some rows at a time."""
         return iter(())
+
+    def fallback(self, reason: str) -> "Source":
+        """The same data with less taken out of its code, once a row has raised CannotSplit for that reason."""
+        raise CacheError(f"The source cannot be read: {reason}.")
 
     def estimate(self) -> tuple[int | None, int]:
         """Roughly the rows, where that can be told beforehand, and the bytes of the streamed fields."""

@@ -29,7 +29,7 @@ def shifted(batch):
 
 
 def build(folder):
-    """CounterRng in a kernel and in a step that runs per sample."""
+    """Draws in a kernel and in a step that runs per sample."""
     images = torch.arange(14 * 16, dtype=torch.uint8).view(14, 1, 4, 4)
     transform = {0: T.Compose([T.RandomCrop(2), T.RandomHorizontalFlip()]), 1: noisy}
     return cachecomp.build(data.TensorDataset(images, torch.arange(14)), folder, transform=transform)
