@@ -16,7 +16,8 @@ from torch.utils.data import Dataset
 from cachecomp.batch.buffers import BufferPool
 from cachecomp.batch.columns import Columns
 from cachecomp.batch.indices import as_indices, in_range, out_of_range
-from cachecomp.batch.plan import StoredSchema, plan_reads
+from cachecomp.batch.plan import StoredSchema
+from cachecomp.batch.planner import plan_reads
 from cachecomp.batch.reader import BatchReader
 from cachecomp.kernels.ops import Ints
 from cachecomp.steps.counter_rng import CounterRng
@@ -47,7 +48,7 @@ class _Reading:
 
     pipelines: tuple[Pipeline, ...]
     reader: BatchReader
-    has_programs: bool
+    is_gathered: bool  # Whether one sample too is made of columns, rather than of the stored values.
     has_python_steps: bool
     random: bool
     default_dtype: torch.dtype  # ToTensor gives it.
@@ -84,9 +85,9 @@ class Cache(Dataset[Sample]):
         if not -rows <= index < rows:
             raise out_of_range(index, rows)
         reading = self._latest
-        if reading is None or reading.has_programs or reading.pipelines is not self._edits.fixed:
+        if reading is None or reading.is_gathered or reading.pipelines is not self._edits.fixed:
             reading = self._reading()  # The call would be a tenth of the time for a small row.
-        if reading.has_programs:
+        if reading.is_gathered:
             return reading.reader.samples(self._gather(reading, np.array([index % rows])))[0]
         sample = self._stored_sample(index % rows)
         return reading.reader.finish(sample) if reading.has_python_steps else sample
@@ -119,13 +120,13 @@ class Cache(Dataset[Sample]):
         if (
             latest is not None
             and latest.pipelines is pipelines
-            and (not latest.has_programs or latest.default_dtype == torch.get_default_dtype())
+            and (not latest.is_gathered or latest.default_dtype == torch.get_default_dtype())
         ):
             return latest
         plan = plan_reads(StoredSchema.of(self._manifest), pipelines)
         reader = BatchReader([self._generation], plan)
         self._latest = _Reading(
-            pipelines, reader, plan.has_programs, bool(plan.python_steps), plan.random, torch.get_default_dtype()
+            pipelines, reader, not plan.is_as_stored, plan.runs_python, plan.random, torch.get_default_dtype()
         )
         return self._latest
 

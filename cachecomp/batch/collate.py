@@ -12,6 +12,7 @@ from cachecomp.batch.buffers import Split
 from cachecomp.batch.columns import Columns, stacks, values
 from cachecomp.batch.plan import ReadPlan
 from cachecomp.steps.restore import restore
+from cachecomp.store.nesting import Container, Nesting, nest, own_nesting
 from cachecomp.store.structure import Group, MemberKey, Node, builder, unflatten_sample
 
 
@@ -21,11 +22,8 @@ class Collator:
     def __init__(self, plan: ReadPlan) -> None:
         self._sample = plan.sample
         self._leaves = {output.name: output.leaf for output in plan.outputs}
-        self._per_sample = [
-            (planned.pipeline, [restore(step) for step in planned.python_steps])
-            for planned in plan.pipelines
-            if planned.python_steps
-        ]
+        self._nesting = plan.nesting
+        self._per_sample = [(pipeline, [restore(step) for step in pipeline.live]) for pipeline in plan.per_sample]
 
     def samples(self, columns: Columns) -> list[Any]:
         """Split columns into finished samples, whose tensors share no storage."""
@@ -36,7 +34,7 @@ class Collator:
         """Run the Python steps on one sample."""
         for pipeline, calls in self._per_sample:
             sample = pipeline.apply(calls, sample)
-        return sample
+        return sample if self._nesting is None else nest(self._nesting, sample)
 
     def batch(self, columns: Columns) -> Any:
         """Collate columns into one finished batch. Members that no Python step touches are never unstacked."""
@@ -46,17 +44,20 @@ class Collator:
         if not isinstance(root, Group) or not all(pipeline.members for pipeline, _ in self._per_sample):
             return default_collate(self.samples(columns))
         nodes = dict(zip(root.member_keys, root.members, strict=True))
-        keys = {key for pipeline, _ in self._per_sample for key in pipeline.members}
+        keys = {key for pipeline, _ in self._per_sample for key in pipeline.members if key in nodes}
         touched: dict[MemberKey, Sequence[Any]] = {key: self._values(nodes[key], columns) for key in keys}
         for pipeline, calls in self._per_sample:
             pipeline.apply_to_members(calls, touched)
-        members = []
-        for key, node in nodes.items():
-            if key in touched:
-                members.append([default_collate(_sequence_type(root)(touched[key]))])
-            else:
-                members.append(self._collated(node, columns, [size], _sequence_type(root), buffers.split))
-        return _containers(root, members)[0]
+
+        def collated(nesting: Nesting, sequence: type) -> list[Any]:
+            if isinstance(nesting, Container):
+                group = nesting.group(())
+                return _containers(group, [collated(member, _sequence_type(group)) for member in nesting.members])
+            if nesting in touched:
+                return [default_collate(sequence(touched[nesting]))]
+            return self._collated(nodes[nesting], columns, [size], sequence, buffers.split)
+
+        return collated(own_nesting(root) if self._nesting is None else self._nesting, list)[0]
 
     def batches(self, columns: Columns, sizes: list[int], split: Split = buffers.split) -> list[Any]:
         """Collate columns into consecutive batches of these sizes. The plan must have no Python steps."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.leaf import is_image
 from cachecomp.store.manifest import FieldRecord, Manifest
+from cachecomp.store.nesting import Container, Nesting, keys_in
 from cachecomp.store.structure import Group, MemberKey, member_node
 
 IMAGE_NAMES = ("image", "images", "img", "imgs", "pixel_values")
@@ -16,6 +17,8 @@ def image_keys(manifest: Manifest, pipelines: Sequence[Pipeline]) -> tuple[Membe
     An image beside the first may be a target, so it counts only where it is another view.
     """
     sample = manifest.sample
+    if manifest.nesting is not None:
+        return _keys_of_views(manifest.nesting, pipelines)
     if not (isinstance(sample, Group) and sample.is_container):
         return (None,) if _image_field(manifest, None) else ()
     primary = [pipeline.members[0] for pipeline in pipelines if pipeline.primary and pipeline.members]
@@ -31,6 +34,15 @@ def image_keys(manifest: Manifest, pipelines: Sequence[Pipeline]) -> tuple[Membe
             if same_pixels or _is_augmented(pipeline):
                 keys.append(pipeline.members[0])
     return tuple(keys)
+
+
+def _keys_of_views(nesting: Nesting, pipelines: Sequence[Pipeline]) -> tuple[MemberKey | None, ...]:
+    """The members of a finished sample that are or hold the input, or another view of it."""
+    views = {pipeline.outputs[0] for pipeline in pipelines if pipeline.primary or _is_augmented(pipeline)}
+    if not isinstance(nesting, Container):
+        return ()
+    members = zip(nesting.member_keys, nesting.members, strict=True)
+    return tuple(key for key, member in members if not views.isdisjoint(keys_in(member)))
 
 
 def _image_field(manifest: Manifest, key: MemberKey | None) -> FieldRecord | None:

@@ -4,7 +4,7 @@ The CPU and CUDA back ends execute it, and a build prints it.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -12,16 +12,17 @@ import msgspec
 import torch
 
 from cachecomp.batch.images import ImageProgram
+from cachecomp.batch.operations import ColumnOperations
 from cachecomp.steps.batched import Treatment
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.step import Step
 from cachecomp.store.field_reader import Shape
-from cachecomp.store.leaf import Leaf, is_image, is_planar_image
+from cachecomp.store.leaf import Leaf
 from cachecomp.store.manifest import Manifest
-from cachecomp.store.structure import Group, MemberKey, Node, field_names, member_node
+from cachecomp.store.nesting import Nesting
+from cachecomp.store.structure import MemberKey, Node, field_names
 
 Role = Literal["image", "mask", "boxes", "keypoints", "other"]
-_ROLE_OF_DATA: dict[str, Role] = {"BoundingBoxes": "boxes", "KeyPoints": "keypoints"}
 
 
 class FieldType(NamedTuple):
@@ -37,6 +38,7 @@ class StoredSchema:
 
     sample: Node
     fields: Mapping[str, FieldType]
+    nesting: Nesting | None = None  # The manifest's.
 
     @staticmethod
     def of(manifest: Manifest) -> "StoredSchema":
@@ -44,7 +46,8 @@ class StoredSchema:
         names = StoredSchema.stored_names(manifest)
         records = {name: manifest.fields[stored] for name, stored in names.items()}
         sample = _renamed(manifest.sample, iter(names))
-        return StoredSchema(sample, {name: FieldType(record.leaf, record.shape) for name, record in records.items()})
+        types = {name: FieldType(record.leaf, record.shape) for name, record in records.items()}
+        return StoredSchema(sample, types, manifest.nesting)
 
     @staticmethod
     def stored_names(manifest: Manifest) -> dict[str, str]:
@@ -80,7 +83,7 @@ class PlannedOutput:
     program: ImageProgram | None  # The steps that kernels run. Without one, the rows are copied.
     stream: int  # Outputs with equal streams are given equal random numbers for a sample.
     leaf: Leaf  # What the column's values are, before the Python steps.
-    python_steps: tuple[Step, ...]  # Those that its values go through afterwards, a sample at a time.
+    operations: ColumnOperations | None = None  # Those that follow the program, on the whole column.
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class PipelinePlan:
 
     pipeline: Pipeline
     treatments: tuple[Treatment, ...]
+    position: int  # Among the pipelines that were given. Each view of one has a plan of its own.
 
     @property
     def python_steps(self) -> tuple[Step, ...]:
@@ -101,9 +105,17 @@ class PipelinePlan:
 class ReadPlan:
     """All that is decided about reading a cache before any row is read."""
 
-    sample: Node  # The nesting of the outputs.
+    sample: Node  # How the outputs make up a sample.
     outputs: tuple[PlannedOutput, ...]
     pipelines: tuple[PipelinePlan, ...]  # Those that have live steps, in the order in which they apply.
+    per_sample: tuple[Pipeline, ...] = ()  # What remains of them for Python to run on such a sample.
+    nesting: Nesting | None = None  # How its members are put together after that, if not as they are.
+    is_rearranged: bool = False  # Whether `sample` has other members than the stored one.
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether samples are the stored ones until the Python steps run."""
+        return all(not (output.program or output.operations) for output in self.outputs) and not self.is_rearranged
 
     @property
     def has_programs(self) -> bool:
@@ -116,105 +128,18 @@ class ReadPlan:
         return any(output.program and output.program.random for output in self.outputs)
 
     @property
+    def runs_python(self) -> bool:
+        """Whether batches take more than splitting the columns."""
+        return bool(self.per_sample)
+
+    @property
     def python_steps(self) -> tuple[Step, ...]:
         """All steps that run per sample."""
-        return tuple(step for planned in self.pipelines for step in planned.python_steps)
+        return tuple(step for pipeline in self.per_sample for step in pipeline.live)
 
     def lines(self) -> Iterator[str]:
         """Tell how each live step runs, a line for each."""
         for planned in self.pipelines:
-            members = ", ".join(map(repr, planned.pipeline.members)) or "the whole sample"
+            members = ", ".join(map(repr, planned.pipeline.outputs)) or "the whole sample"
             for step, treatment in zip(planned.pipeline.live, planned.treatments, strict=True):
                 yield f"{step} on {members}: {treatment}"
-
-
-def plan_reads(
-    schema: StoredSchema,
-    pipelines: Sequence[Pipeline],
-    output_format: OutputFormat | None = None,
-    *,
-    self_check: bool = True,
-) -> ReadPlan:
-    """Decide which live steps run in kernels and which in Python, for each field of a sample.
-
-    It opens no file, so a build can call it before there is a cache. The result depends on the installed libraries
-    as well: `self_check` compares the kernels with them, and leaves a step whose kernel disagrees to Python.
-    """
-    live = [pipeline for pipeline in pipelines if pipeline.live]
-    programs: dict[str, ImageProgram] = {}
-    planned = []
-    for position, pipeline in enumerate(live):
-        treatments: list[Treatment] = []
-        name = _image_field(schema, pipeline)
-        # Kernels start from the stored rows, so they cannot follow another pipeline over the same member.
-        if name is not None and not any(map(pipeline.overlaps, live[:position])):
-            is_last = not any(map(pipeline.overlaps, live[position + 1 :]))
-            program = _program(pipeline, schema.fields[name], output_format if is_last else None, self_check)
-            treatments = [batched.treatment for batched in program.lowering.batched]
-            if program.taken:
-                programs[name] = program
-        while len(treatments) < len(pipeline.live):
-            treatments.append("per sample")
-        planned.append(PipelinePlan(pipeline, tuple(treatments)))
-
-    roles = _roles(schema, schema.sample)
-    outputs = []
-    for position, name in enumerate(field_names(schema.sample)):
-        leaf = programs[name].leaf if name in programs else schema.fields[name].leaf
-        steps = [step for one in planned if name in fields_of(schema, one.pipeline) for step in one.python_steps]
-        outputs.append(PlannedOutput(name, name, roles[name], programs.get(name), position, leaf, tuple(steps)))
-    return ReadPlan(schema.sample, tuple(outputs), tuple(planned))
-
-
-def _key(pipeline: Pipeline) -> MemberKey | None:
-    return pipeline.members[0] if pipeline.members else None
-
-
-def _image_field(schema: StoredSchema, pipeline: Pipeline) -> str | None:
-    """The field that a pipeline acts on, if that is one image of a kind that the kernels take."""
-    if len(pipeline.members) > 1 or pipeline.keywords:
-        return None
-    name = member_node(schema.sample, _key(pipeline))
-    if isinstance(name, str) and is_planar_image(*schema.fields[name]):
-        return name
-    return None
-
-
-def _program(
-    pipeline: Pipeline, field: FieldType, output_format: OutputFormat | None, self_check: bool
-) -> ImageProgram:
-    wanted, key = output_format or OutputFormat(), _key(pipeline)
-    channels, height, width = field.shape
-    return ImageProgram(
-        pipeline.live,
-        field.leaf,
-        channels or 0,
-        (height, width) if height and width else None,
-        dtype=wanted.dtypes.get(key),
-        channels_last=key in wanted.channels_last,
-        self_check=self_check,
-    )
-
-
-def fields_of(schema: StoredSchema, pipeline: Pipeline) -> list[str]:
-    """The names of the fields whose values a pipeline's steps are given."""
-    nodes = [member_node(schema.sample, key) for key in pipeline.members or [None]]
-    return [name for node in nodes if node is not None for name in field_names(node)]
-
-
-def _roles(schema: StoredSchema, node: Node) -> dict[str, Role]:
-    """The role of each field under a node, as far as the stored types tell it."""
-    if isinstance(node, Group):
-        roles: dict[str, Role] = {}
-        if node.is_container:
-            for member in node.members:
-                roles |= _roles(schema, member)
-        else:  # One value, stored as its data and then its settings.
-            names = field_names(node)
-            roles = dict.fromkeys(names, "other")
-            roles[names[0]] = _ROLE_OF_DATA.get(node.type, "other")
-        return roles
-    field = schema.fields[node]
-    if field.leaf.kind == "Mask":
-        return {node: "mask"}
-    return {node: "image" if is_image(*field) else "other"}

@@ -71,8 +71,8 @@ def _require_own_steps(generation: Generation, plan: ReadPlan) -> None:
     """Raise CacheError if a live step is the user's own code, and was not given again when the cache was opened."""
     for planned in plan.pipelines:
         pipeline = planned.pipeline
-        if absent := [step.name for step in pipeline.live if step.lacks_code]:
-            argument = "pipeline" if pipeline.primary else f"{{{pipeline.members[0]!r}: pipeline}}"
+        if absent := list(dict.fromkeys(step.name for step in pipeline.own_live_steps if step.lacks_code)):
+            argument = "pipeline" if pipeline.primary else f"{{{pipeline.outputs[0]!r}: pipeline}}"
             raise CacheError(
                 f"The cache at {generation.root} was built with live steps of your own ({', '.join(absent)}), and "
                 f"a cache holds no code. Give the whole pipeline again: cachecomp.open(path, transform={argument})."

@@ -97,6 +97,7 @@ def _assemble(snapshot: Snapshot, result: BuildResult, assembly: Assembly, repla
         format=snapshot.options.format,
         rows=sum(file.rows for file in next(iter(stored.values()))[1]),
         sample=sample,
+        nesting=snapshot.source.schema.nesting,
         fields=fields,
         extras=extras,
         pipelines=[pipeline.record() for pipeline in snapshot.pipelines],

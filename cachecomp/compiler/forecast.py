@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cachecomp.batch.plan import FieldType, StoredSchema, fields_of, plan_reads
+from cachecomp.batch.plan import FieldType, StoredSchema
+from cachecomp.batch.planner import fields_of, plan_reads
 from cachecomp.batch.selfcheck import NotCompiled, refusing_to_compile
 from cachecomp.compiler.pipelines import pipelines_of
 from cachecomp.compiler.plan import BuildPlan
 from cachecomp.compiler.probe import FieldProbe
 from cachecomp.compiler.reuse import stored_nodes
+from cachecomp.steps.adapters.views import is_views
 from cachecomp.steps.batched import Treatment
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.leaf import Leaf, is_planar_image
@@ -46,7 +48,10 @@ def forecast(plan: BuildPlan) -> Forecast:
             fields[name] = _NO_IMAGE
             if _may_be_image(plan, name):
                 unread.add(name)
-    return _forecast(StoredSchema(substitute(source.sample, nodes), fields), plan.snapshot.pipelines, unread)
+    if source.nesting is not None and unread:
+        return Forecast([None if pipeline.live else () for pipeline in plan.snapshot.pipelines], True)
+    schema = StoredSchema(substitute(source.sample, nodes), fields, source.nesting)
+    return _forecast(schema, plan.snapshot.pipelines, unread)
 
 
 def forecast_of_built(manifest: Manifest, pipelines: Sequence[Pipeline]) -> Forecast:
@@ -91,11 +96,20 @@ def _forecast(schema: StoredSchema, pipelines: Sequence[Pipeline], unread: set[s
     except NotCompiled:
         read_plan = plan_reads(schema, pipelines, self_check=False)
         is_checked = False
-    planned = iter(read_plan.pipelines)
     treatments: list[tuple[Treatment, ...] | None] = []
-    for pipeline in pipelines:
-        found = next(planned).treatments if pipeline.live else ()
+    for position, pipeline in enumerate(pipelines):
+        found = _treatments(pipeline, [one.treatments for one in read_plan.pipelines if one.position == position])
         # Where the whole sample is unread, its members are not known either.
         is_known = schema.sample not in unread and unread.isdisjoint(fields_of(schema, pipeline))
         treatments.append(found if is_known or not pipeline.live else None)
     return Forecast(treatments, is_checked)
+
+
+def _treatments(pipeline: Pipeline, planned: Sequence[tuple[Treatment, ...]]) -> tuple[Treatment, ...]:
+    """The treatments of a pipeline's live steps. Views count as the slowest of their steps."""
+    if not pipeline.live or not is_views(pipeline.live[-1]):
+        return planned[0] if planned else ()
+    before = len(pipeline.live) - 1
+    of_views = {treatment for treatments in planned for treatment in treatments[before:]}
+    slowest: Treatment = "per sample" if "per sample" in of_views else "batched" if "batched" in of_views else "fused"
+    return (*(planned[0][:before] if planned else ()), slowest)

@@ -124,7 +124,7 @@ class CpuFetcher(Fetcher[Columns]):
         self._rows_of = view.index_map(tree)
         self._collate_fn, self._own_collate, self._batched = collation
         self._allocate = allocate
-        self._runs_user_code = self._own_collate or bool(self._reader.plan.python_steps)
+        self._runs_user_code = self._own_collate or self._reader.plan.runs_python
         self._only_splits = self._batched and not self._runs_user_code
         self._pin = pin and self._only_splits
         self._runs_ahead = may_run_ahead and not self._own_collate

@@ -158,6 +158,8 @@ def _gpu_obstacle(arguments: LoaderArguments, view: DatasetView, findings: Findi
         return "worker_init_fn changes the dataset in the workers"
     if steps := view.reader.plan.python_steps:
         return f"the step {getattr(steps[0].call, '__name__', steps[0].name)} runs per sample, on the CPU"
+    if view.reader.plan.runs_python:
+        return "the samples are put together in Python"
     if not arguments.batched:
         return "batch_size=None gives single samples"
     if arguments.own_collate:
@@ -187,7 +189,7 @@ def _is_light(reader: BatchReader, backend: CudaBackend | None) -> bool:
 
 def _rows_per_read(arguments: LoaderArguments, reader: BatchReader, light: bool, pin: bool) -> int:
     """Tells up to how many rows consecutive batches are read together, which spreads Python's cost over them."""
-    if arguments.batched and not arguments.own_collate and not reader.plan.python_steps:
+    if arguments.batched and not arguments.own_collate and not reader.plan.runs_python:
         most_rows = tuning.READ_ROWS
     elif light:
         most_rows = tuning.READ_LIGHT_ROWS_IN_PYTHON

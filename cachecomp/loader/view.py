@@ -10,7 +10,8 @@ from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.columns import Columns
 from cachecomp.batch.concat import gather_concatenated
 from cachecomp.batch.inputs import image_keys
-from cachecomp.batch.plan import OutputFormat, ReadPlan, StoredSchema, plan_reads
+from cachecomp.batch.plan import OutputFormat, ReadPlan, StoredSchema
+from cachecomp.batch.planner import plan_reads
 from cachecomp.batch.reader import BatchReader
 from cachecomp.cache import Cache, generation_of, pipelines_of
 from cachecomp.kernels.ops import Ints
@@ -59,7 +60,7 @@ class DatasetView:
         plans = [reader.plan for reader in self.readers]
         if len(plans) == 1:
             return True
-        return all(_layout(plan) == _layout(plans[0]) and not plan.python_steps for plan in plans)
+        return all(_layout(plan) == _layout(plans[0]) and not plan.runs_python for plan in plans)
 
     def is_current(self, caches: Sequence[Cache]) -> bool:
         """Tells whether these are still its caches, and their transforms still do the same."""
@@ -76,7 +77,7 @@ class DatasetView:
     def own_steps(self) -> list[Any]:
         """The live steps that are called as the user's own objects."""
         pipelines = [planned.pipeline for planned in self.reader.plan.pipelines if planned.python_steps]
-        return [step.call for pipeline in pipelines for step in pipeline.live if step.call is not None]
+        return [step.call for pipeline in pipelines for step in pipeline.own_live_steps if step.call is not None]
 
     def generators(self, collate_fn: Callable[[Any], Any]) -> list[Any]:
         """Finds the random generators that the user's code holds. Unseeded, forked workers would repeat each other."""
@@ -100,8 +101,8 @@ def _groups_alike(caches: Sequence[Cache]) -> list[list[Cache]]:
     kinds: list[Any] = []
     groups: list[list[Cache]] = []
     for cache in {id(cache): cache for cache in caches}.values():
-        live = [pipeline for pipeline in pipelines_of(cache) if pipeline.live]
-        steps = [(p.members, p.keywords, p.live, [id(step.call) for step in p.live]) for p in live]
+        live = [pipeline for pipeline in pipelines_of(cache) if pipeline.does_work]
+        steps = [(p.members, p.results, p.keywords, p.live, [id(step.call) for step in p.own_live_steps]) for p in live]
         kind = StoredSchema.of(generation_of(cache).manifest), steps
         if kind not in kinds:
             kinds.append(kind)

@@ -19,6 +19,7 @@ from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
+from cachecomp.store.nesting import Nesting
 from cachecomp.store.structure import Layout, MemberKey, Node, field_names
 
 OnError = Literal["raise", "skip"]  # What a bad sample does to a build.
@@ -38,6 +39,7 @@ class Schema:
     member_keys: tuple[MemberKey, ...] = ()
     annotations: tuple[MemberKey, ...] = ()  # The members that hold masks, boxes or key points.
     can_shrink: bool = True  # Nothing else in a sample depends on the image's size.
+    nesting: Nesting | None = None  # Of a finished sample, if the stored one is a dict of its parts.
     unsplit_because: str | None = None  # Why its transform could not be taken out of the dataset.
 
 

@@ -51,6 +51,10 @@ class Pipeline:
         By position for a step that takes annotations, as torchvision's v2 steps do; else with the image alone.
         While no step takes them, `members` holds only the image.
 
+    With `results`, it leaves its members as they are and adds others. The sample is then a dict, which the manifest's
+    `nesting` gives its final form. `members=("input 0",), results=(1,)`
+        sample[1] = step(sample["input 0"])
+
     `primary` does not affect the calls. It marks the pipeline of the input, which `transform=`, `cache.transform` and
     `max_short_side` refer to when they name no member.
     """
@@ -62,13 +66,37 @@ class Pipeline:
     keywords: tuple[str, ...] = ()  # One for each member.
     max_short_side: int | None = None
     annotations: tuple[MemberKey, ...] = ()  # The masks and boxes that belong to the first member.
+    results: tuple[MemberKey, ...] = ()
+    optional: bool = False  # Whether it passes over samples whose first member is None or absent.
     origin: Origin = dataclasses.field(default=Origin(), compare=False, repr=False)
 
+    @property
+    def outputs(self) -> tuple[MemberKey, ...]:
+        """The members that it writes."""
+        return self.results or self.members
+
+    @property
+    def does_work(self) -> bool:
+        """Whether there is anything to do for it at load time."""
+        return bool(self.live or self.results)
+
+    @property
+    def is_operations(self) -> bool:
+        """Whether it stands for a dataset's own code between or after its transforms, which nobody can assign."""
+        return bool(self.live) and not self.primary and all(step.is_operation for step in self.live)
+
+    @property
+    def own_live_steps(self) -> list[Step]:
+        """The live steps of the user's own, also those within others."""
+        return [part for step in self.live for part in step.walk() if part.is_user]
+
     def overlaps(self, other: "Pipeline") -> bool:
-        """Tell whether the two share a member, so that their order matters."""
+        """Tell whether one writes a member that the other reads or writes, so that their order matters."""
         if not self.members or not other.members:
             return True
-        return not set(self.members).isdisjoint(other.members)
+        if not set(self.outputs).isdisjoint(other.members + other.results):
+            return True
+        return not set(self.members).isdisjoint(other.outputs)
 
     @property
     def takes_pixels(self) -> bool:
@@ -79,11 +107,15 @@ class Pipeline:
 
     def apply(self, calls: Calls, sample: Any) -> Any:
         """Run restored steps on a sample's members, and return a sample of the same type with the results."""
+        if sample is None:  # As a dataset gives for a bad file.
+            return None
         if not self.members:
             return self._run(calls, [sample])[0]
+        if self.optional and isinstance(sample, Mapping) and self.members[0] not in sample:
+            return sample
         results = self._run(calls, [sample[key] for key in self.members])
         changed: Any = dict(sample) if isinstance(sample, Mapping) else list(sample)
-        for key, result in zip(self.members, results, strict=True):
+        for key, result in zip(self.outputs, results, strict=True):
             changed[key] = result
         if isinstance(sample, tuple):
             return getattr(sample, "_make", tuple)(changed)  # A named tuple has `_make`.
@@ -93,10 +125,12 @@ class Pipeline:
         """Run restored steps on many samples, which are given, and replaced, as a sequence for each member."""
         samples = zip(*(members[key] for key in self.members), strict=True)
         results = [self._run(calls, list(values)) for values in samples]
-        members.update(zip(self.members, zip(*results, strict=True), strict=True))
+        members.update(zip(self.outputs, zip(*results, strict=True), strict=True))
 
     def _run(self, calls: Calls, values: list[Any]) -> list[Any]:
         """Pass the values of the members through each step in turn."""
+        if self.optional and values[0] is None:
+            return values
         for call in calls:
             if self.keywords:
                 values = self._call_by_keyword(call, values)
@@ -169,6 +203,8 @@ class Pipeline:
             keywords=self.keywords,
             max_short_side=self.max_short_side,
             annotations=self.annotations,
+            results=self.results,
+            optional=self.optional,
         )
 
     @staticmethod
@@ -184,7 +220,7 @@ class Pipeline:
 
 
 def _without_code(steps: Sequence[Step]) -> tuple[Step, ...]:
-    return tuple(dataclasses.replace(step, call=None) for step in steps)
+    return tuple(Step(step.name, step.api, _convert_nested(step.args, _without_code)) for step in steps)
 
 
 def _to_records(steps: Sequence[Step]) -> list[dict[str, Any]]:
@@ -204,7 +240,7 @@ def _from_records(records: Sequence[dict[str, Any]]) -> list[Step]:
 def _convert_nested(args: Args, convert: Callable[[Any], Any]) -> Args:
     """Copy a step's arguments, converting the list of steps that a container holds."""
     if "transforms" in args:
-        return args | {"transforms": convert(args["transforms"])}
+        return args | {"transforms": list(convert(args["transforms"]))}
     return dict(args)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 Args = dict[str, Any]
 USER = "user"  # The library of every step that no adapter can describe.
+OPERATION = "operation"  # The library of what code does to a transform's result, such as `.long()`.
 
 
 @dataclass(frozen=True)

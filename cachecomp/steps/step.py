@@ -1,17 +1,17 @@
 """A transform as plain data, so that it can be compared, stored and lowered without importing its library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from cachecomp.steps.registry import USER, Args, StepSpec, spec_of
+from cachecomp.steps.registry import OPERATION, USER, Args, StepSpec, spec_of
 
 
 @dataclass(frozen=True)
 class Step:
     """One transform of a flattened pipeline.
 
-    `api` names its library: "v1" or "v2" for torchvision's two, or "user".
+    `api` names its library: "v1" or "v2" for torchvision's two, "operation", "cachecomp" or "user".
     For a library's step, `name` is the class and `args` holds every constructor argument as JSON data: sequences are
     lists, enums and dtypes are strings ("bilinear", "float32"), and `transforms` is a list of Steps.
     For the user's own, `call` is the step itself; it is None in a cache that was opened without it.
@@ -23,6 +23,9 @@ class Step:
     call: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
+        if self.spec.multiplies and "lengths" in self.args:
+            names = dict.fromkeys(map(str, self.args["transforms"]))
+            return f"{len(self.args['lengths'])} views through {', '.join(names) or 'no step'}"
         size = self.args.get("size")
         if size is None:
             return self.name
@@ -40,9 +43,20 @@ class Step:
         return self.api == USER
 
     @property
+    def is_operation(self) -> bool:
+        """Whether it is a plain operation that tracing found, such as `.long()`."""
+        return self.api == OPERATION
+
+    def walk(self) -> Iterator["Step"]:
+        """Yield this step and all that it holds."""
+        yield self
+        for part in self.args.get("transforms", ()):
+            yield from part.walk()
+
+    @property
     def lacks_code(self) -> bool:
-        """Whether it is the user's own and cannot be called, because a cache stores no code."""
-        return self.is_user and self.call is None
+        """Whether it is or holds a step of the user's own that cannot be called, because a cache stores no code."""
+        return any(step.is_user and step.call is None for step in self.walk())
 
     @property
     def is_deterministic(self) -> bool:

@@ -12,7 +12,8 @@ from cachecomp.store import checksummed
 from cachecomp.store.checksummed import NewerFormat
 from cachecomp.store.files import Damaged
 from cachecomp.store.leaf import DTYPES, Leaf
-from cachecomp.store.structure import MemberKey, Node, field_names
+from cachecomp.store.nesting import Container, keys_in
+from cachecomp.store.structure import MemberKey, Node, field_names, member_node
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -72,6 +73,8 @@ class PipelineRecord(Record, frozen=True, kw_only=True):
     keywords: tuple[str, ...] = ()
     max_short_side: int | None = None
     annotations: tuple[MemberKey, ...] = msgspec.field(default=(), name="companions")
+    results: tuple[MemberKey, ...] = ()
+    optional: bool = False
 
 
 class Skipped(Record, frozen=True, kw_only=True):
@@ -104,6 +107,7 @@ class Manifest(checksummed.Checksummed, frozen=True, kw_only=True):
     extras: dict[str, FieldRecord]  # Columns that are no part of the sample, such as paths and keys.
     pipelines: list[PipelineRecord]
     identity: dict[str, str]
+    nesting: int | str | Container | None = None  # Of a finished sample, if `sample` is a dict of its parts.
     compression: Compression | None = None
     replaces: Name | None = None  # The generation before it.
     origin: Name | None = None  # The first in its line, which tells a rebuilt cache from one deleted and built anew.
@@ -192,6 +196,10 @@ def _check_all(manifest: Manifest) -> None:
         names.append(manifest.targets)
     for name in names:
         _require(name in manifest.fields, f"there is no field {name!r}")
+    if manifest.nesting is not None:
+        results = {key for pipeline in manifest.pipelines for key in pipeline.results}
+        for key in keys_in(manifest.nesting):
+            _require(key in results or member_node(manifest.sample, key) is not None, f"there is no member {key!r}")
     for name, field in manifest.fields.items():
         _require(field.rows is None, f"{name!r} is part of the sample, yet has a length of its own")
     for name, field in (*manifest.fields.items(), *manifest.extras.items()):

@@ -15,7 +15,8 @@ from cachecomp.batch.buffers import BufferPool
 from cachecomp.batch.cuda import storage
 from cachecomp.batch.cuda.backend import CudaBackend
 from cachecomp.batch.cuda.transfer import DirectTransfer, StagedTransfer
-from cachecomp.batch.plan import FieldType, OutputFormat, ReadPlan, StoredSchema, plan_reads
+from cachecomp.batch.plan import FieldType, OutputFormat, ReadPlan, StoredSchema
+from cachecomp.batch.planner import plan_reads
 from cachecomp.batch.reader import BatchReader
 from cachecomp.steps.counter_rng import CounterRng
 from cachecomp.steps.pipeline import Pipeline
@@ -39,10 +40,12 @@ def pipeline(members, steps):
 def test_each_field_has_a_stream_a_program_and_its_python_steps():
     plan = plan_reads(PAIR, [pipeline((0,), CROP), pipeline((1,), [T.RandomCrop(6), abs, T.ToTensor()])])
     left, right = plan.outputs
-    assert (left.field, left.stream, left.program.taken, left.python_steps) == ("left", 0, 2, ())
+    assert (left.field, left.stream, left.program.taken) == ("left", 0, 2)
     assert (right.field, right.stream, right.program.taken) == ("right", 1, 1)
     assert (left.leaf, right.leaf) == (Leaf("tensor", "float32"), IMAGE.leaf)
-    assert [step.name for step in right.python_steps] == ["abs", "ToTensor"]
+    assert [(rest.members, [step.name for step in rest.live]) for rest in plan.per_sample] == [
+        ((1,), ["abs", "ToTensor"])
+    ]
     assert list(plan.lines())[2:4] == ["RandomCrop(6, 6) on 1: fused", "abs on 1: per sample"]
 
 
@@ -67,7 +70,7 @@ def test_roles_follow_the_stored_types():
     plan = plan_reads(StoredSchema(layout.node, fields), [pipeline(("photo", "mask"), [v2.RandomCrop(4)])])
     roles = {output.name: output.role for output in plan.outputs if output.role != "other"}
     assert roles == {"photo": "image", "mask": "mask", "boxes.data": "boxes", "points.data": "keypoints"}
-    assert [output.name for output in plan.outputs if output.python_steps] == ["photo", "mask"]
+    assert [rest.members for rest in plan.per_sample] == [("photo", "mask")]
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,8 @@ from torchvision.transforms import v2
 
 import cachecomp
 from cachecomp.batch import selfcheck
-from cachecomp.batch.plan import StoredSchema, plan_reads
+from cachecomp.batch.plan import StoredSchema
+from cachecomp.batch.planner import plan_reads
 from cachecomp.compiler import forecast
 from tests.support import EVAL, TRAIN, cli
 

@@ -10,7 +10,8 @@ from torch.utils import data
 import cachecomp
 from cachecomp import tuning
 from cachecomp.batch.buffers import BufferPool
-from cachecomp.batch.plan import StoredSchema, plan_reads
+from cachecomp.batch.plan import StoredSchema
+from cachecomp.batch.planner import plan_reads
 from cachecomp.batch.reader import BatchReader
 from cachecomp.kernels.cpu import rows as row_kernels
 from cachecomp.steps.counter_rng import CounterRng

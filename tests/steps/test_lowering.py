@@ -4,7 +4,8 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from cachecomp.batch.plan import FieldType, StoredSchema, plan_reads
+from cachecomp.batch.plan import FieldType, StoredSchema
+from cachecomp.batch.planner import plan_reads
 from cachecomp.steps.counter_rng import CounterRng
 from cachecomp.steps.lowering import Lowering
 from cachecomp.steps.pipeline import Pipeline

@@ -25,8 +25,9 @@ from cachecomp.store.structure import Node
 
 
 def is_stacked(reader: BatchReader, field: str) -> bool:
-    """Whether all columns that are made from a field are tensors that need no collating, as a transfer requires."""
-    return all(_is_stacked(reader, output) for output in reader.plan.outputs if output.field == field)
+    """Whether all columns that are made from a field are tensors that kernels finish, as a transfer requires."""
+    outputs = [output for output in reader.plan.outputs if output.field == field]
+    return all(_is_stacked(reader, output) and not output.operations for output in outputs)
 
 
 def _is_stacked(reader: BatchReader, output: PlannedOutput) -> bool:

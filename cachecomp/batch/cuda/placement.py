@@ -50,7 +50,7 @@ def staged(wanted: str, reason: str) -> Placed:
 
 def place(cuda: Cuda, reader: BatchReader, wanted: str, ranks_share_cache: bool) -> tuple[Transfers, Placed]:
     """Puts the reader's fields in the best place that has room, and gives a transfer for each that a kernel reads."""
-    stacked = [out for out in reader.plan.outputs if is_stacked(reader, out.name) and reader.fields[out.field].size]
+    stacked = [out for out in reader.plan.outputs if is_stacked(reader, out.field) and reader.fields[out.field].size]
     programs = [out.program for out in stacked if out.program]
     # The host sends small rows, such as labels, themselves: they are hardly larger than their addresses.
     chosen = [
