@@ -20,8 +20,8 @@ from cachecomp.compiler.report import plan_lines, result_lines, settled_lines
 from cachecomp.compiler.scan import Snapshot, scan
 from cachecomp.errors import CacheError
 from cachecomp.sources.source import Source
-from cachecomp.sources.splitting import CannotSplit
 from cachecomp.steps.rng_guard import IsRandom
+from cachecomp.steps.tracing.trace import CannotSplit
 from cachecomp.store import integrity
 from cachecomp.store.commit import commit
 from cachecomp.store.generation import Generation

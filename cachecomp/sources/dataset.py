@@ -1,9 +1,10 @@
 """Any finite torch dataset as a source, map-style or iterable."""
 
+import abc
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from cachecomp import tuning
 from cachecomp.errors import CacheError
 from cachecomp.sources import imagefolder
 from cachecomp.sources.dataset_identity import identity_of
-from cachecomp.sources.dataset_reader import END, DatasetReader, SplitDataset, split_dataset
+from cachecomp.sources.dataset_reader import DatasetReader
 from cachecomp.sources.keys import KnownKeys, RowKeys, digest, index_keys
 from cachecomp.sources.sample_schema import infer_schema
 from cachecomp.sources.source import IndexedSource, Source, SourceFingerprint, StreamPartition
-from cachecomp.sources.splitting import CannotSplit, content
+from cachecomp.sources.splitting import Splitter
 from cachecomp.sources.tensors import TensorSource
+from cachecomp.sources.traced_dataset import END, content
 from cachecomp.sources.wrapping import class_metadata, is_one_shot
 from cachecomp.steps.fingerprint import held_generators
 from cachecomp.steps.rng_guard import RngGuard, differs, drew
@@ -27,8 +29,8 @@ _MOST_TRIED = 100  # Samples, to find one that can be read.
 _EMPTY = "The dataset is empty, so there is nothing to build."
 
 
-def from_dataset(dataset: Any, version: str | int | None, split: bool = True) -> Source:
-    """Choose the source that suits a dataset. `split=False` leaves its transforms inside it."""
+def from_dataset(dataset: Any, version: str | int | None) -> Source:
+    """Choose the source that suits a dataset."""
     iterable = isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__getitem__")
     if not hasattr(dataset, "__iter__" if iterable else "__len__"):
         raise CacheError(f"A {type(dataset).__name__} is no dataset: it needs __len__ and __getitem__, or __iter__.")
@@ -38,32 +40,34 @@ def from_dataset(dataset: Any, version: str | int | None, split: bool = True) ->
         return source
     if type(dataset) is data.TensorDataset:
         return TensorSource(dataset)
-    parts = SplitDataset(DatasetReader(dataset))
-    try:
-        if split:
-            parts = split_dataset(dataset, iterable) or parts
-    except CannotSplit as error:
-        parts = parts._replace(unsplit_because=str(error))
-    return (IterableSource if iterable else MapStyleSource)(dataset, parts, version)
+    splitter = Splitter(dataset, iterable)
+    return (IterableSource if iterable else MapStyleSource)(dataset, version, splitter)
 
 
 class _DatasetSource(Source):
     """A dataset, whose whole sample is one field."""
 
-    def __init__(self, dataset: Any, parts: SplitDataset, version: str | int | None) -> None:
-        self._dataset, self._reader = dataset, parts.reader
-        self._version = version
-        self._identity = identity_of(parts.reader.original or dataset, version, parts.transforms)
+    def __init__(self, dataset: Any, version: str | int | None, splitter: Splitter, reason: str | None = None) -> None:
+        """It takes the splitter's next split. `reason` says why the one before failed."""
+        self.dataset, self._version, self._splitter = dataset, version, splitter
+        self._split = splitter.next_split(reason)
+        self._reader = self._split.reader
+        self._identity = identity_of(dataset, version, self._split.taken_out)
         self._metadata = class_metadata(dataset)
+        self._open()
+
+    @abc.abstractmethod
+    def _open(self) -> None:
+        """Find the schema, and get ready to read."""
 
     def fingerprint(self) -> SourceFingerprint:
         digests = self._identity.digests | {"classes": digest(self._metadata)}
+        if self._split.nesting is not None:
+            digests["nesting"] = digest(self._split.nesting)
         return dataclasses.replace(self._identity, digests=digests)
 
     def fallback(self, reason: str) -> Source:
-        return type(self)(
-            self._dataset, SplitDataset(DatasetReader(self._dataset), unsplit_because=reason), self._version
-        )
+        return type(self)(self.dataset, self._version, self._splitter, reason)
 
     def metadata(self) -> dict[str, Any]:
         return self._metadata
@@ -72,19 +76,18 @@ class _DatasetSource(Source):
 class MapStyleSource(_DatasetSource):
     """A dataset with `__getitem__`, as an indexed field."""
 
-    def __init__(self, dataset: Any, parts: SplitDataset, version: str | int | None) -> None:
-        super().__init__(dataset, parts, version)
-        self.indexed = {"": _Samples(parts.reader, self._identity.digests["dataset"])}
-        example = self._first_readable() if parts.example is None else parts.example
-        self.schema = infer_schema(example, parts.pipelines, parts.unsplit_because)
+    def _open(self) -> None:
+        self.indexed = {"": _Samples(self._reader, self._identity.digests["dataset"])}
+        example = self._first_readable() if self._split.example is None else self._split.example
+        self.schema = infer_schema(example, self._split)
 
     def _first_readable(self) -> Any:
-        for index in range(min(len(self._dataset), _MOST_TRIED)):
+        for index in range(min(len(self.dataset), _MOST_TRIED)):
             try:
                 (loaded,) = self._reader.read([index])
             except Exception:  # The build will name or skip it.
                 continue
-            if loaded.fault is None:
+            if loaded.value is not None:
                 return loaded.value
         return None
 
@@ -94,7 +97,7 @@ class _Samples(IndexedSource):
 
     def __init__(self, reader: DatasetReader, identity: str) -> None:
         self.items, self.reader = range(len(reader.dataset)), reader
-        self._fingerprint = digest({"the dataset": identity}, reader.uses)  # As in format 1, whose rows are reused.
+        self._fingerprint = digest(identity, reader.traced.stored_form() if reader.traced else None)
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -106,21 +109,20 @@ class _Samples(IndexedSource):
 class IterableSource(_DatasetSource):
     """A dataset with `__iter__`, as a streamed field. It is iterated once, since some can be iterated only once."""
 
-    def __init__(self, dataset: Any, parts: SplitDataset, version: str | int | None) -> None:
-        super().__init__(dataset, parts, version)
+    def _open(self) -> None:
         self._rest = self._read()
         self._first = next(self._rest, [])
         if not self._first:
             raise CacheError(_EMPTY)
-        if parts.example is not None and content(parts.example) != content(self._first[0]):
+        if self._split.example is not None and content(self._split.example) != content(self._first[0]):
             raise differs("its first sample")
-        self.schema = infer_schema(self._first[0], parts.pipelines, parts.unsplit_because)
+        self.schema = infer_schema(self._first[0], self._split)
 
     def partitions(self) -> Iterator[StreamPartition]:
         return ({"": samples} for samples in itertools.chain([self._first], self._rest))
 
     def estimate(self) -> tuple[int | None, int]:
-        return len(self._dataset) if hasattr(self._dataset, "__len__") else None, 0
+        return len(self.dataset) if hasattr(self.dataset, "__len__") else None, 0
 
     def _read(self) -> Iterator[list[Any]]:
         """Yield lists of samples, of which the first has one alone, and see to it that no random number is drawn."""
@@ -140,7 +142,7 @@ class IterableSource(_DatasetSource):
     def _take(self, samples: Iterator[Any], count: int, done: int) -> list[Any]:
         taken: list[Any] = []
         try:
-            while len(taken) < count and (sample := self._reader.traced(lambda: next(samples, END))) is not END:
+            while len(taken) < count and (sample := self._sample(lambda _: next(samples, END))) is not END:
                 taken.append(copy.deepcopy(sample))  # A dataset may fill one buffer again for each sample.
         except CacheError:
             raise
@@ -149,10 +151,13 @@ class IterableSource(_DatasetSource):
             raise CacheError(f"The dataset failed at {place}: {error!r}. An iterable cannot skip it.") from error
         return taken
 
+    def _sample(self, read: Callable[[Any], Any]) -> Any:
+        return self._reader.traced.sample(read) if self._reader.traced else read(self.dataset)
+
     def _check_second_pass(self) -> None:
         """Catch a random generator that the dataset makes anew for each pass."""
         if is_one_shot(self._reader.dataset):
             return
-        again = self._reader.traced(lambda: next(iter(self._reader.dataset), END))
+        again = self._sample(lambda dataset: next(iter(dataset), END))
         if again is not END and content(again) != content(self._first[0]):
             raise differs("its first sample")

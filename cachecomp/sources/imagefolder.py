@@ -23,6 +23,8 @@ from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
 from cachecomp.store.structure import Group
 
+_METHODS = ("__getitem__", "__getitems__", "__len__")
+
 
 class ImageSource(Source):
     """Images without labels. A sample is the image alone."""
@@ -103,13 +105,15 @@ def from_object(dataset: Any) -> Source | None:
         origin = Origin.of(target_transform, [part.target_transform for part in folders])
         pipelines.append(Pipeline((1,), live=tuple(flatten(target_transform)), origin=origin))
     listing = Listing(paths, [label for _, label in samples], [])
-    return LabelledImageSource(listing, reader, class_metadata(dataset), pipelines)
+    source = LabelledImageSource(listing, reader, class_metadata(dataset), pipelines)
+    source.dataset = dataset
+    return source
 
 
 def _samples_and_folders(dataset: Any) -> tuple[list[Any], list[Any]]:
     """The (path, label) pairs and the DatasetFolders under a dataset. Both are empty if anything else is under it."""
     kind = type(dataset)
-    if all(getattr(kind, name, None) is getattr(folder.DatasetFolder, name) for name in ("__getitem__", "__len__")):
+    if all(getattr(kind, name, None) is getattr(folder.DatasetFolder, name, None) for name in _METHODS):
         return list(dataset.samples), [dataset]
     if kind is data.Subset:
         samples, folders = _samples_and_folders(dataset.dataset)

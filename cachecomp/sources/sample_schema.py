@@ -5,39 +5,52 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cachecomp.sources.source import Schema
+from cachecomp.sources.splitting import SplitDataset
 from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.leaf import encode, is_plain
+from cachecomp.store.nesting import keys_in
 from cachecomp.store.structure import MemberKey
 
 
-def infer_schema(example: Any, pipelines: Sequence[Pipeline], unsplit_because: str | None) -> Schema:
-    """The schema of a dataset with such samples, before the pipelines that were taken out of it."""
+def infer_schema(example: Any, split: SplitDataset) -> Schema:
+    """The schema of a dataset that stores such samples, before the pipelines that were taken out of it."""
     members = _members(example)
     annotations = [key for key, value in members.items() if _is_annotation(value)]
     images = [key for key, value in members.items() if _is_image(value) and key not in annotations]
     image_key = next(iter(images or members), None)
     beside = tuple(key for key in annotations if key != image_key)
 
-    main = _pipeline_of(image_key, images, pipelines)
+    pipelines = list(split.pipelines)
+    main = _pipeline_of(image_key, images, [pipeline for pipeline in pipelines if pipeline.origin.transforms])
     if main is None:
-        main = Pipeline(() if image_key is None else (image_key,), annotations=beside)
+        main = Pipeline(() if image_key is None else (image_key,), annotations=beside, optional=image_key is not None)
         pipelines = [main, *pipelines]
     marked = []
     for pipeline in pipelines:
-        is_another_view = len(pipeline.members) == 1 and pipeline.members[0] in images and pipeline.live == main.live
+        takes_image = len(pipeline.members) == 1 or pipeline.keywords == main.keywords != ()
+        is_another_view = takes_image and pipeline.members[0] in images and _are_alike(pipeline, main)
         marked.append(dataclasses.replace(pipeline, primary=pipeline is main or is_another_view))
 
     resizable = {pipeline.members[0] for pipeline in marked if pipeline.primary and len(pipeline.members) == 1}
+    if split.nesting is not None:  # An image that is also given as it is must keep its size.
+        resizable -= {pipeline.members[0] for pipeline in marked if pipeline.results} & set(keys_in(split.nesting))
     return Schema(
         sample="",
         pipelines=marked,
-        input=input_of(members[main.members[0]] if main.members else example),
-        member_keys=tuple(members),
+        input=input_of(members.get(main.members[0]) if main.members else example),
+        member_keys=tuple(members) if split.nesting is None else tuple(keys_in(split.nesting)),
         annotations=beside,
         can_shrink=not members or (not beside and bool(resizable) and set(images) <= resizable),
-        unsplit_because=unsplit_because,
+        nesting=split.nesting,
+        unsplit_because=split.unsplit_because,
     )
+
+
+def _are_alike(one: Pipeline, other: Pipeline) -> bool:
+    """Whether two pipelines have the same steps. Those of the user's own must be the same objects."""
+    calls = [[id(step.call) for step in pipeline.own_live_steps] for pipeline in (one, other)]
+    return one.live == other.live and calls[0] == calls[1] and not one.is_operations
 
 
 def input_of(value: Any) -> Input:
@@ -62,7 +75,8 @@ def _members(sample: Any) -> dict[MemberKey, Any]:
 def _pipeline_of(
     image_key: MemberKey | None, images: Sequence[MemberKey], pipelines: Sequence[Pipeline]
 ) -> Pipeline | None:
-    """The first pipeline that is given the image, or failing that any image."""
+    """The first pipeline that is given the image, or failing that any image. A dataset's `transform` comes first."""
+    pipelines = sorted(pipelines, key=lambda pipeline: not pipeline.primary)
     for pipeline in pipelines:
         if image_key in pipeline.members or not pipeline.members:
             return pipeline

@@ -1,217 +1,210 @@
-"""Takes the transforms out of a dataset, so that their random steps can stay live.
+"""Splits a dataset into what is stored and the pipelines that stay live, by tracing it.
 
-A copy of the dataset gets stubs in their place. What it passes to a stub is what is stored, provided that the stub's
-result goes into the sample untouched.
+Tracing a few samples only proposes a split. Every sample is traced again as it is stored, and must give the same graph.
 """
 
-import contextvars
+import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from cachecomp.errors import CacheError
-from cachecomp.sources.source import sample_arrays
-from cachecomp.sources.wrapping import wrapped
+from cachecomp.sources.dataset_reader import DatasetReader
+from cachecomp.sources.substitution import Substitution
+from cachecomp.sources.traced_dataset import TRACING_RULES, TracedDataset, content, equal_inputs, is_library_step
+from cachecomp.sources.wrapping import is_one_shot
 from cachecomp.steps import rng
-from cachecomp.steps.fingerprint import fingerprint, held_generators
+from cachecomp.steps.fingerprint import held_generators
 from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import flatten
 from cachecomp.steps.restore import restore
-from cachecomp.store.structure import MemberKey, flatten_sample
+from cachecomp.steps.tracing.graph import Use, graph_of, operation_step, returned_by
+from cachecomp.steps.tracing.trace import CannotSplit, Trace
+from cachecomp.steps.tracing.wrappers import tests_for_none
+from cachecomp.store.nesting import Nesting, nest
 
-_NAMES = ("transform", "transforms", "target_transform")
-
-
-class CannotSplit(CacheError):
-    """The dataset does more with its transforms than apply them, last, to members of each sample."""
-
-
-class Use(NamedTuple):
-    """One call of a transform as a sample is made."""
-
-    transform: int  # Its number in `StubbedDataset.transforms`.
-    members: tuple[MemberKey, ...]  # Those of the sample that it gave; none for the whole sample.
-    keywords: tuple[str, ...]  # The names that it was called with, if any.
+Read = Callable[[Any], Any]  # Reads one sample of the dataset that it is given.
+_TRACED_SAMPLES = 5
+_MOST_TRIED = 100  # Samples, to find some that can be read and are not None.
+_CHECKED_IF_REPEATED = 32  # A transform that is called twice may be made to draw alike, which chance can hide.
 
 
-class _Call(NamedTuple):
-    """What a stub was given."""
+class SplitDataset(NamedTuple):
+    """A dataset without its transforms, and those as pipelines."""
 
-    transform: int
-    keywords: tuple[str, ...]
-    values: list[Any]
-    versions: list[int]  # By which an edit in place shows.
-
-
-_calls: contextvars.ContextVar[list[_Call]] = contextvars.ContextVar("calls")
-
-
-@dataclass(frozen=True)
-class _Stub:
-    """Stands in for a transform: changes nothing, and notes what it was given."""
-
-    number: int
-
-    def __call__(self, *args: Any, **named: Any) -> Any:
-        values = [*args, *named.values()]
-        if any(call.transform == self.number for call in _calls.get()):  # A second view must be told from the first.
-            values = [copy.copy(value) for value in values]
-        values = list(map(_read_only, values))
-        _calls.get().append(_Call(self.number, tuple(named), values, list(map(_version, values))))
-        if named:
-            return dict(zip(named, values, strict=True))
-        return values[0] if len(values) == 1 else tuple(values)
+    reader: DatasetReader
+    pipelines: Sequence[Pipeline] = ()
+    nesting: Nesting | None = None
+    example: Any = None  # A sample of the reader's, if one was read.
+    taken_out: Sequence[Any] = ()
+    unsplit_because: str | None = None
 
 
-def _read_only(value: Any) -> Any:
-    """Give a read-only view of an array, so that a dataset which edits its transform's result fails."""
-    if isinstance(value, np.ndarray):
-        value = value.view()
-        value.flags.writeable = False
-    return value
+class Splitter:
+    """Proposes splits of a dataset: first the one that takes most out of it, and last the dataset as it is."""
 
+    def __init__(self, dataset: Any, iterable: bool) -> None:
+        self._dataset, self._iterable = dataset, iterable
+        self._reason: str | None = None
+        self._splits = self._all_splits()
 
-def _version(value: Any) -> int:
-    """How often a tensor has been changed in place."""
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+    def next_split(self, reason: str | None = None) -> SplitDataset:
+        """Give the next split. `reason` says why the previous one failed."""
+        self._reason = self._reason or reason
+        split = next(self._splits, None) or SplitDataset(DatasetReader(self._dataset))
+        return split._replace(unsplit_because=self._reason)
 
-
-def traced(read: Callable[[], Any], expected: Sequence[Use]) -> tuple[Any, list[Use]]:
-    """Read one sample of a stubbed dataset, and tell which members each transform was meant for."""
-    calls: list[_Call] = []
-    token = _calls.set(calls)
-    try:
-        sample = read()
-    finally:
-        _calls.reset(token)
-    members: list[tuple[MemberKey, Any]] = []
-    if isinstance(sample, Mapping):
-        members = list(sample.items())
-    elif isinstance(sample, tuple | list):
-        members = list(enumerate(sample))
-    uses = []
-    for number, call in enumerate(calls):
-        # Small integers are shared, so a label may be the very object that an index is. Try the expected ones first.
-        likely = expected[number].members if number < len(expected) else ()
-        members.sort(key=lambda member: member[0] not in likely)
-        uses.append(Use(call.transform, _members_given(call, sample, members), call.keywords))
-    return sample, uses
-
-
-def _members_given(call: _Call, sample: Any, members: list[tuple[MemberKey, Any]]) -> tuple[MemberKey, ...]:
-    """The keys of the members that are the very values which a stub returned."""
-    if call.versions == list(map(_version, call.values)):
-        if len(call.values) == 1 and call.values[0] is sample:
-            return ()
-        found = [next((key for key, member in members if member is value), None) for value in call.values]
-        keys = tuple(key for key in found if key is not None)
-        if len(set(keys)) == len(call.values):
-            return keys
-    raise CannotSplit("the dataset changes what its transform gives")
-
-
-class StubbedDataset:
-    """A copy of a dataset with stubs in place of its transforms. The original is left as it is."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.transforms: list[Any] = []
-        self._digests: list[str] = []
-        self._copies: dict[int, list[Any]] = {}  # Transforms that equal an earlier one, by its number.
-        self._entered: set[int] = set()
-        self.dataset, _ = self._strip(dataset)
-
-    def _strip(self, holder: Any) -> tuple[Any, set[int]]:
-        """Copy an object with stubs in it. Returns the copy, and the numbers of the transforms that it had."""
-        attributes = getattr(holder, "__dict__", {})
-        replaced: dict[str, Any] = {}
-        numbers: set[int] = set()
-        for name, value in attributes.items():
-            if type(value).__name__ == "StandardTransform":  # torchvision's pair of transform and target_transform.
-                replaced[name], within = self._strip(value)
-                numbers |= within
-            elif callable(value) and (name in _NAMES or type(value).__name__ == "Compose"):
-                replaced[name] = self._stub(value)
-                numbers.add(replaced[name].number)
-        if not numbers:
-            replaced, numbers = self._strip_inner_datasets(holder)
-        if not numbers:
-            return holder, numbers
-        stripped = object.__new__(type(holder))
-        for name, value in attributes.items():
-            # A dataset that memoises its samples must not get untransformed ones from the copy.
-            vars(stripped)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-        vars(stripped).update(replaced)
-        return stripped, numbers
-
-    def _strip_inner_datasets(self, holder: Any) -> tuple[dict[str, Any], set[int]]:
-        """Strip the datasets that a wrapper holds. Returns its attributes to replace, and the transforms' numbers."""
-        replaced: dict[str, Any] = {}
-        numbers: set[int] = set()
-        self._entered.add(id(holder))
-        for name, inner in wrapped(holder).items():
-            parts = [(part, set()) if id(part) in self._entered else self._strip(part) for part in inner]
-            if any(found != parts[0][1] for _, found in parts):
-                raise CannotSplit("the concatenated datasets have different transforms: build a cache of each")
-            is_list = inner is vars(holder)[name]
-            replaced[name] = [part for part, _ in parts] if is_list else parts[0][0]
-            numbers |= parts[0][1]
-        self._entered.remove(id(holder))
-        return replaced, numbers
-
-    def _stub(self, transform: Any) -> _Stub:
-        """The stub for a transform. Equal transforms, such as those of concatenated datasets, share one."""
-        for number, known in enumerate(self.transforms):
-            if known is transform:
-                return _Stub(number)
-        digest = fingerprint(transform)
-        if digest in self._digests:
-            number = self._digests.index(digest)
-            self._copies.setdefault(number, []).append(transform)
-            return _Stub(number)
-        self._digests.append(digest)
-        self.transforms.append(transform)
-        return _Stub(len(self.transforms) - 1)
-
-    def pipelines(self, uses: list[Use]) -> list[Pipeline]:
-        """The pipeline for each use of a transform."""
-        pipelines = []
-        for use in uses:
-            transform = self.transforms[use.transform]
-            origin = Origin.of(transform, self._copies.get(use.transform, ()))
-            pipelines.append(Pipeline(use.members, (), tuple(flatten(transform)), keywords=use.keywords, origin=origin))
-        return pipelines
-
-    def check(
-        self, original: Any, read: Callable[[Any], Any], seed: int, likely: Sequence[Use]
-    ) -> tuple[Any, list[Use]]:
-        """Check that, under one seed, the stubbed dataset and the pipelines give the original's sample.
-
-        Returns the untransformed sample and its uses. An error of the original's own is raised as it is.
-        """
-        generators = held_generators(self.transforms)
-        with rng.kept(generators):
-            rng.seed_globals(seed)
-            expected = read(original)
-        with rng.kept(generators):
-            rng.seed_globals(seed)
+    def _all_splits(self) -> Iterator[SplitDataset]:
+        tried: list[list[list[int]]] = [[]]
+        for rule, (is_transform, opens) in enumerate(TRACING_RULES):
             try:
-                bare, uses = traced(lambda: read(self.dataset), likely)
-                sample = copy.deepcopy(bare)
-                for pipeline in self.pipelines(uses):
-                    sample = pipeline.apply([restore(step) for step in pipeline.live], sample)
-                same = content(sample) == content(expected)
-            except Exception as error:
-                raise CannotSplit(f"the dataset fails without its transform: {error!r}") from error
-        if not same:
-            raise CannotSplit("the parts do not give the dataset's samples")
-        return bare, uses
+                substitution = Substitution(self._dataset, is_transform, opens)
+                taken = [list(map(id, equal)) for equal in substitution.transforms]
+                if taken in tried:
+                    continue
+                tried.append(taken)
+                if self._iterable and is_one_shot(self._dataset):
+                    raise CannotSplit("it can be read only once")
+                yield from self._splits_by(TracedDataset(self._dataset, rule, substitution))
+            except CannotSplit as error:
+                self._reason = self._reason or str(error)
+            except Exception as error:  # Such as a class that cannot be subclassed.
+                self._reason = self._reason or f"it cannot be copied ({error!r})"
+
+    def _splits_by(self, traced: TracedDataset) -> Iterator[SplitDataset]:
+        """Yield the split that stores equal images once, if there are any, and then the one that does not."""
+        reads = self._readable(_TRACED_SAMPLES)
+        runs = [_traced_run(traced, read) for read in reads]
+        if not runs:
+            raise CannotSplit("none of its first samples can be read")
+        equal = {equal_inputs(trace.inputs) for trace, _ in runs}
+        for same in [*equal, ()] if len(equal) == 1 and equal != {()} else [()]:
+            graphs = [graph_of(tuple(trace.calls), returned, same).graph for trace, returned in runs]
+            graph = max(graphs, key=lambda graph: len(graph.uses))  # The others may lack an optional member.
+            if not graph.uses:
+                raise CannotSplit("it does not apply them to its samples")
+            given_none = {call.target for trace, _ in runs for call in trace.calls if _starts_with_none(call, trace)}
+            expecting = dataclasses.replace(traced, graph=graph, same=same, given_none=frozenset(given_none))
+            targets = [use.target for use in graph.uses if isinstance(use.target, int)]
+            if len(set(targets)) < len(targets):
+                reads = (self._readable(_CHECKED_IF_REPEATED) * _CHECKED_IF_REPEATED)[:_CHECKED_IF_REPEATED]
+            examples = [self._check(expecting, read, seed) for seed, read in enumerate(reads)]
+            taken_out = [transform for group in traced.substitution.transforms for transform in group]
+            reader = DatasetReader(self._dataset, expecting)
+            yield SplitDataset(reader, _pipelines(expecting), graph.nesting, examples[graphs.index(graph)], taken_out)
+
+    def _readable(self, count: int) -> list[Read]:
+        """Functions that each read one of some evenly spread samples. An iterable has only its first."""
+        if self._iterable:
+            return [lambda samples: next(iter(samples))]
+        length = len(self._dataset)
+        spread = np.unique(np.linspace(0, length - 1, count, dtype=int)).tolist()
+        reads: list[Read] = list(filter(self._gives_a_sample, map(operator.itemgetter, spread)))
+        others = filter(self._gives_a_sample, map(operator.itemgetter, range(min(length, _MOST_TRIED))))
+        return reads or list(itertools.islice(others, 1))
+
+    def _gives_a_sample(self, read: Read) -> bool:
+        with rng.kept(self._generators), contextlib.suppress(Exception):  # The build will name or skip a bad one.
+            return read(self._dataset) is not None
+        return False
+
+    @functools.cached_property
+    def _generators(self) -> list[Any]:
+        transforms = Substitution(self._dataset, *TRACING_RULES[0]).transforms
+        return held_generators(transforms)
+
+    def _check(self, traced: TracedDataset, read: Read, seed: int) -> Any:
+        """Check that, under one seed, the stored values and the graph give the original's sample. Returns those."""
+        assert traced.graph is not None
+        generators = [*self._generators, *held_generators(traced.substitution.transforms)]
+        try:
+            with rng.kept(generators):
+                rng.seed_globals(seed)
+                expected = read(self._dataset)
+            with rng.kept(generators):
+                rng.seed_globals(seed)
+                stored = traced.sample(read)
+                content(stored)
+                sample = copy.deepcopy(stored)
+                for use in traced.graph.uses:
+                    sample = _pipeline(traced, use).apply([_callable(traced, use)], sample)
+            if traced.graph.nesting is not None:
+                sample = nest(traced.graph.nesting, sample)
+            is_same = content(sample) == content(expected)
+        except CannotSplit:
+            raise
+        except Exception as error:
+            raise CannotSplit(f"it fails without its transform: {error!r}") from error
+        if not is_same:
+            raise CannotSplit("the parts do not give its samples")
+        return stored
 
 
-def content(sample: Any) -> Any:
-    """A sample's structure and bytes, in a form that can be compared."""
-    layout, arrays = flatten_sample(sample, "")
-    return layout, [(array.shape, array.tobytes()) for array in sample_arrays(layout, arrays).values()]
+def _traced_run(traced: TracedDataset, read: Read) -> tuple[Trace, Any]:
+    """Trace one sample. Raises CannotSplit if the dataset draws numbers itself, or tests a result for None."""
+    transforms = traced.substitution.transforms
+
+    def run(trace: Trace) -> Any:
+        return trace.run(read, traced.substitution.dataset)
+
+    def may_give_none(number: int) -> bool:
+        return not all(map(is_library_step, flatten(transforms[number][0])))
+
+    trace = Trace()
+    with rng.kept():
+        before = [rng.get_state(generator) for generator in rng.global_generators()]
+        try:
+            returned = returned_by(trace, run(trace))
+        except CannotSplit:
+            raise
+        except Exception as error:
+            raise CannotSplit(f"it fails without its transform: {error!r}") from error
+        if before != [rng.get_state(generator) for generator in rng.global_generators()]:
+            raise CannotSplit("it draws random numbers itself")
+        if any(map(may_give_none, range(len(transforms)))) and tests_for_none(run, trace, returned, may_give_none):
+            raise CannotSplit("it looks at what its transform gives")
+    return trace, returned
+
+
+def _starts_with_none(call: Any, trace: Trace) -> bool:
+    return bool(call.inputs[0].call < 0 and trace.inputs[call.inputs[0].number] is None)
+
+
+def _callable(traced: TracedDataset, use: Use) -> Any:
+    if isinstance(use.target, int):
+        return traced.substitution.transforms[use.target][0]
+    return restore(operation_step(use.target))
+
+
+def _pipeline(traced: TracedDataset, use: Use) -> Pipeline:
+    """A pipeline that is called as a use says, still without steps."""
+    return Pipeline(use.members, keywords=use.keywords, results=use.results, optional=traced.is_optional(use))
+
+
+def _pipelines(traced: TracedDataset) -> list[Pipeline]:
+    """A pipeline for each use of a transform, and for each run of operations on one member."""
+    assert traced.graph is not None
+    pipelines: list[Pipeline] = []
+    for use in traced.graph.uses:
+        pipeline = _pipeline(traced, use)
+        if isinstance(use.target, int):
+            transform, *copies = traced.substitution.transforms[use.target]
+            steps = flatten(transform, len(use.members) or 1, use.keywords)
+            is_named = "transform" in traced.substitution.names[use.target]
+            origin = Origin.of(transform, copies)
+            pipelines.append(dataclasses.replace(pipeline, live=tuple(steps), origin=origin, primary=is_named))
+            continue
+        step = operation_step(use.target)
+        last = next((place for place in reversed(range(len(pipelines))) if pipelines[place].overlaps(pipeline)), None)
+        before = None if last is None else pipelines[last]
+        is_alone = not use.results and before is not None and len(before.members) < 2
+        if last is not None and before and is_alone and not before.origin.transforms and before.outputs == use.members:
+            pipelines[last] = dataclasses.replace(before, live=(*before.live, step))
+        else:
+            pipelines.append(dataclasses.replace(pipeline, live=(step,)))
+    return pipelines

@@ -23,7 +23,7 @@ class TensorSource(Source):
             encoded = {str(place): encode(tensor) for place, tensor in enumerate(dataset.tensors)}
         except TypeError as error:
             raise CacheError(f"Cannot store the TensorDataset: {error}.") from error
-        self._dataset = dataset
+        self.dataset = dataset
         self._arrays = {name: array for name, (_, array) in encoded.items()}
         self.schema = Schema(
             sample=Group("tuple", tuple(encoded)),
@@ -33,12 +33,12 @@ class TensorSource(Source):
         )
 
     def fingerprint(self) -> SourceFingerprint:
-        return SourceFingerprint({"tensors": fingerprint(self._dataset.tensors)})
+        return SourceFingerprint({"tensors": fingerprint(self.dataset.tensors)})
 
     def partitions(self) -> Iterator[StreamPartition]:
-        for start in range(0, len(self._dataset), tuning.TENSOR_PARTITION_ROWS):
+        for start in range(0, len(self.dataset), tuning.TENSOR_PARTITION_ROWS):
             rows = slice(start, start + tuning.TENSOR_PARTITION_ROWS)
             yield {name: Block(array[rows]) for name, array in self._arrays.items()}
 
     def estimate(self) -> tuple[int, int]:
-        return len(self._dataset), sum(array.nbytes for array in self._arrays.values())
+        return len(self.dataset), sum(array.nbytes for array in self._arrays.values())

@@ -66,6 +66,11 @@ def from_data(data: Any, inputs: Sequence[Any]) -> Any:
     raise KeyError(kind)
 
 
+def is_constant(value: Any) -> bool:
+    """Tell whether a value is a number, a text, a dtype or the like, which cannot change."""
+    return isinstance(value, int | float | str | slice | np.dtype | np.generic | None) or id(value) in _NAMES
+
+
 def has_inputs(data: Any) -> bool:
     """Tell whether an encoded argument is or holds an input."""
     if not isinstance(data, dict):

@@ -16,6 +16,8 @@ def cut(steps: Sequence[Step], given: Input) -> tuple[list[Step], list[Step]]:
     A conversion at the end of the deterministic steps stays live too, so that pixels are stored as uint8.
     """
     end = _count_deterministic(steps)
+    while end and steps[end - 1].is_operation:  # They cost next to nothing, and often widen the values.
+        end -= 1
     start = _start_of_conversion(steps[:end])
     if given == "wide" or any(step.spec.scales for step in steps[:start]):
         start = end  # No longer 8-bit, so there is nothing to save.

@@ -10,7 +10,8 @@ from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.snapshot import AttributeSnapshot
 from cachecomp.steps.tracking import TrackedPipeline, check_order
 from cachecomp.store.manifest import Manifest
-from cachecomp.store.structure import Group, field_names, member_node
+from cachecomp.store.nesting import keys_in
+from cachecomp.store.structure import Group, MemberKey, field_names, member_node
 
 
 class EditTracker:
@@ -48,14 +49,20 @@ class EditTracker:
         if not isinstance(transform, Mapping):
             self._track([old.replaced(transform) if old.pipeline.primary else old for old in tracked])
             return
-        sample = self._manifest.sample
+        sample, nesting = self._manifest.sample, self._manifest.nesting
+        keys = list(sample.member_keys) if isinstance(sample, Group) and sample.is_container else []
+        if nesting is not None:
+            keys = [*keys_in(nesting), *(old.pipeline.outputs[0] for old in tracked)]
         for key, given in transform.items():
-            if member_node(sample, key) is None:
-                keys = sample.member_keys if isinstance(sample, Group) else ()
+            if key not in keys or type(key) not in (int, str):
                 raise CacheError(f"The samples have no member {key!r} to transform. {suggest(key, keys)}")
-            if all(old.pipeline.members != (key,) for old in tracked):
-                tracked.append(self._tracked_pipeline(Pipeline((key,))))
-            tracked = [old.replaced(given) if old.pipeline.members == (key,) else old for old in tracked]
+            chosen = [old for old in tracked if _is_assigned_by(key, old.pipeline)]
+            if len(chosen) > 1:
+                raise CacheError(f"The member {key!r} has several pipelines. Change the dataset, and build again.")
+            if not chosen:
+                chosen = [self._tracked_pipeline(Pipeline((key,)))]
+                tracked += chosen
+            tracked = [old.replaced(given) if old is chosen[0] else old for old in tracked]
         self._track(tracked)
 
     def transform(self) -> Any:
@@ -65,7 +72,7 @@ class EditTracker:
     def target_transform(self) -> Any:
         """Gives the second member's whole pipeline, likewise."""
         secondary = [tracked for tracked in self._tracked if not tracked.pipeline.primary]
-        return self._whole([tracked for tracked in secondary if tracked.pipeline.members == (1,)])
+        return self._whole([tracked for tracked in secondary if _is_assigned_by(1, tracked.pipeline)])
 
     def portable(self) -> tuple[list[Pipeline], list[Origin]]:
         """Gives the pipelines and their transforms in a form to pickle, without the code of cached steps."""
@@ -114,3 +121,10 @@ class EditTracker:
             alike = [one for one in chosen if (one.pipeline.cached, one.pipeline.live) == steps]
             self._keep([one.through(whole) if one in alike else one for one in self._tracked])
         return whole
+
+
+def _is_assigned_by(key: MemberKey, pipeline: Pipeline) -> bool:
+    """Tell whether `{key: transform}` stands for a pipeline. One for several members counts while it lacks its code."""
+    if pipeline.is_operations or pipeline.outputs[:1] != (key,):
+        return False
+    return len(pipeline.outputs) == 1 or any(step.lacks_code for step in pipeline.live)

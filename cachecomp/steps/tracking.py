@@ -12,7 +12,7 @@ from cachecomp.steps.adapters.torchvision import compose
 from cachecomp.steps.adapters.user import MissingCode, cached
 from cachecomp.steps.cached_snapshot import CachedStepSnapshot
 from cachecomp.steps.pipeline import Origin, Pipeline
-from cachecomp.steps.recognise import flatten, is_from_library, parts_of
+from cachecomp.steps.recognise import Reads, flatten, is_from_library, parts_of
 from cachecomp.steps.restore import restore
 from cachecomp.steps.snapshot import AttributeSnapshot
 from cachecomp.steps.step import Step
@@ -44,7 +44,16 @@ class TrackedPipeline:
         return bool(self.origin.transforms or self._stored)
 
     def _take_snapshot(self) -> AttributeSnapshot:
-        return AttributeSnapshot([*self.origin.transforms, *self.origin.copies], _is_described, sys.maxsize)
+        transforms = [*self.origin.transforms, *self.origin.copies]
+        self._reads: Reads = []  # Of the wrappers that were opened, which no longer run.
+        for transform in transforms:
+            self._flatten(transform, self._reads)
+        return AttributeSnapshot([*transforms, *(value for _, value in self._reads)], _is_described, sys.maxsize)
+
+    def _flatten(self, transform: Any, reads: Reads | None = None) -> list[Step]:
+        pipeline = self.pipeline
+        inputs = 1 if pipeline.annotations else len(pipeline.members) or 1
+        return flatten(transform, inputs, pipeline.keywords, reads)
 
     def update(self, thorough: bool = False) -> bool:
         """Take over any edits, and tell whether there were some. `thorough` also compares large attributes."""
@@ -52,14 +61,14 @@ class TrackedPipeline:
             if snapshot.differs(thorough):
                 name = getattr(step, "__name__", type(step).__name__)
                 raise CacheError(f"The cached step {name} or a value that it reads was edited. {_BUILD_AGAIN}")
-        if not self._snapshot.differs(thorough):
+        if not self._snapshot.differs(thorough) and all(get() is value for get, value in self._reads):
             return False
-        if any(flatten(copy) != flatten(self.origin.transforms[0]) for copy in self.origin.copies):
+        if any(self._flatten(copy) != self._flatten(self.origin.transforms[0]) for copy in self.origin.copies):
             raise CacheError(
                 "One of several equal transforms was edited after the build, but the cache runs them as one. "
                 "Edit them all alike, or build the cache again."
             )
-        steps = [step for transform in self.origin.transforms for step in flatten(transform)]
+        steps = [step for transform in self.origin.transforms for step in self._flatten(transform)]
         try:
             self.pipeline = self.pipeline.continued(steps, self._on_pil)
         except CacheError as error:
@@ -69,7 +78,7 @@ class TrackedPipeline:
 
     def replaced(self, transform: Any) -> "TrackedPipeline":
         """Return a copy whose live steps are those of `transform`, which must begin with the cached steps."""
-        pipeline = self.pipeline.continued(flatten(transform), self._on_pil)
+        pipeline = self.pipeline.continued(self._flatten(transform), self._on_pil)
         return self._with(pipeline, Origin.of(transform))
 
     def through(self, transform: Any) -> "TrackedPipeline":

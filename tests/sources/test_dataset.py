@@ -227,8 +227,8 @@ def test_the_pipeline_of_a_hand_written_dataset_stays_live(tmp_path, form):
 
 
 UNSPLIT = {
-    "flattened": lambda self, n: self.transform(photo(n)).flatten(),
-    "changed in place": lambda self, n: self.transform(photo(n)).mul_(2),
+    "measured": lambda self, n: (image := self.transform(photo(n)), float(image.max())),
+    "changed in place": lambda self, n: self.transform(photo(n)).fill_(2),
     "only some": lambda self, n: (T.ToTensor()(photo(n).resize((16, 16))) if n == 7 else self.transform(photo(n)), n),
 }
 
