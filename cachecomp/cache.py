@@ -13,16 +13,19 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from cachecomp.attributes import SourceAttributes
 from cachecomp.batch.buffers import BufferPool
 from cachecomp.batch.columns import Columns
 from cachecomp.batch.indices import as_indices, in_range, out_of_range
 from cachecomp.batch.plan import StoredSchema
 from cachecomp.batch.planner import plan_reads
 from cachecomp.batch.reader import BatchReader
+from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints
 from cachecomp.steps.counter_rng import CounterRng
 from cachecomp.steps.edits import EditTracker
 from cachecomp.steps.pipeline import Origin, Pipeline
+from cachecomp.steps.snapshot import AttributeSnapshot
 from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location, location
 from cachecomp.store.pull import open_generation
@@ -40,6 +43,7 @@ _NAMES_OF_CLASSES = ("classes", "class_to_idx")  # As for torchvision's datasets
 _ASSIGNABLE = ("transform", "target_transform", *_NAMES_OF_CLASSES)
 # Other private names are left to frameworks, which mark the objects that they are given.
 _PRIVATE_DATA = ("_labels", "_targets", "_samples", "_data", "_images", "_image_files", "_transform", "_transforms")
+_OWN = ("_attributes", "_generation", "_manifest", "_fields", "_extras", "_buffers", "_edits", "_latest")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +64,13 @@ class Cache(Dataset[Sample]):
     `cache[i]` is what the original dataset gave; a slice or an array of indices gives a batch.
     """
 
-    def __init__(self, generation: Generation, pipelines: Sequence[Pipeline] | None = None) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        pipelines: Sequence[Pipeline] | None = None,
+        attributes: SourceAttributes | None = None,
+    ) -> None:
+        self._attributes = attributes or SourceAttributes({})
         self._generation = generation
         self._manifest = generation.manifest
         self._fields = generation.fields  # A damaged cache is refused here.
@@ -162,9 +172,36 @@ class Cache(Dataset[Sample]):
     def target_transform(self, transform: Any) -> None:
         self.transform = {1: transform}
 
+    def __getattr__(self, name: str) -> Any:
+        """Gives the attributes of the dataset that it was built from."""
+        if name == "_attributes" or name.startswith("__"):  # As it is being unpickled.
+            raise AttributeError(name)
+        try:
+            value = self._attributes.get(name)
+        except AttributeError:
+            if name not in ("samples", "imgs") or self._samples_of_folder is None:
+                raise AttributeError(f"The Cache has no attribute {name!r}.", name=name, obj=self) from None
+            return self.samples if name == "imgs" else self._samples_of_folder
+        if self._attributes.is_watching:
+            self._edits.guard("attributes", self._attributes.check)
+        return value
+
+    def _of_source(self, name: str, stored: Callable[[], Any]) -> Any:
+        """Gives the dataset's own attribute, with its type, or else what is stored."""
+        if self._attributes.has(name):
+            return self.__getattr__(name)
+        return stored()
+
+    @functools.cached_property
+    def _samples_of_folder(self) -> list[tuple[str, Any]] | None:
+        if self.paths is None or self.targets is None:
+            return None
+        return ReadOnlyList(zip(self.paths, self.targets, strict=True))
+
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuses attributes that the original dataset may have made its samples from."""
-        if name not in _ASSIGNABLE and (not name.startswith("_") or name in _PRIVATE_DATA):
+        is_data = name in _PRIVATE_DATA or (name not in _OWN and self._attributes.has(name))
+        if name not in _ASSIGNABLE and (not name.startswith("_") or is_data):
             raise _no_effect("Assigning", name)
         super().__setattr__(name, value)
 
@@ -181,23 +218,31 @@ class Cache(Dataset[Sample]):
     @functools.cached_property
     def classes(self) -> list[Any] | None:
         """The name of each class, by its label."""
-        return copy.copy(self._manifest.classes)
+        classes: list[Any] | None = self._of_source("classes", lambda: copy.copy(self._manifest.classes))
+        return classes
 
     @functools.cached_property
     def class_to_idx(self) -> dict[Any, int] | None:
         """The label of each class, by its name."""
-        return None if self._manifest.class_to_idx is None else dict(self._manifest.class_to_idx)
+        pairs = self._manifest.class_to_idx
+        labels: dict[Any, int] | None = self._of_source("class_to_idx", lambda: None if pairs is None else dict(pairs))
+        return labels
 
     @functools.cached_property
-    def targets(self) -> list[Any] | None:
-        """The label of each sample."""
+    def targets(self) -> Any:
+        """The label of each sample: a list, unless the dataset had them in another form."""
+        return self._of_source("targets", self._stored_targets)
+
+    def _stored_targets(self) -> list[Any] | None:
         name = self._manifest.targets
         return ReadOnlyList(self._fields[name].whole().data.tolist()) if name else None
 
     @functools.cached_property
-    def paths(self) -> list[str] | None:
+    def paths(self) -> Any:
         """The file that each sample came from."""
-        return ReadOnlyList(self._extras["paths"].whole().texts()) if "paths" in self._extras else None
+        if "paths" in self._extras:
+            return ReadOnlyList(self._extras["paths"].whole().texts())
+        return self._of_source("paths", lambda: None)
 
     @functools.cached_property
     def source_indices(self) -> NDArray[np.int64]:
@@ -215,7 +260,13 @@ class Cache(Dataset[Sample]):
         """For each field of a table, its statistics and vocabularies."""
         # Plain data, because it is saved in checkpoints that `torch.load` must accept. An edit shows on the next read.
         fitted = copy.deepcopy(self._manifest.fitted)
-        self._edits.guard_fitted(fitted)
+        snapshot = AttributeSnapshot([fitted], enters=lambda value: False, quick_containers=16)
+
+        def check(thorough: bool) -> None:
+            if snapshot.differs(thorough):
+                raise CacheError("`fitted` was edited, which cannot change the stored rows. Edit a deep copy of it.")
+
+        self._edits.guard("fitted", check)
         return fitted
 
     def __copy__(self) -> "Cache[Sample]":
@@ -227,7 +278,11 @@ class Cache(Dataset[Sample]):
     def __reduce__(self) -> tuple[Any, ...]:
         pipelines, origins = self._edits.portable()
         names = {name: value for name, value in vars(self).items() if name in _NAMES_OF_CLASSES}
-        return _reopen, (os.fspath(self.path), self._manifest.generation, pipelines), (origins, names)
+        return (
+            _reopen,
+            (os.fspath(self.path), self._manifest.generation, pipelines),
+            (origins, names | {"_attributes": self._attributes}),
+        )
 
     def __setstate__(self, state: tuple[list[Origin], dict[str, Any]]) -> None:
         origins, names = state

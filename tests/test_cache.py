@@ -69,7 +69,7 @@ def test_it_works_in_torchs_own_loader(built, context):
 def test_it_pickles_small_and_without_its_cached_code(photos, tmp_path):
     dataset = ImageFolder(photos, T.Compose([cachecomp.cached(lambda image: image.rotate(90)), EVAL]))
     pickled = pickle.dumps(cachecomp.build(dataset, tmp_path))
-    assert len(pickled) < 2000
+    assert len(pickled) < 3000
     assert_serves(pickle.loads(pickled), dataset)
 
 

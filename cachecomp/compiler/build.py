@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cachecomp.attributes import SourceAttributes
 from cachecomp.cache import Cache
 from cachecomp.compiler.commit import add_generation
 from cachecomp.compiler.execute import BuildResult, Say, execute
@@ -19,6 +20,7 @@ from cachecomp.compiler.probe import Probe, probe
 from cachecomp.compiler.report import plan_lines, result_lines, settled_lines
 from cachecomp.compiler.scan import Snapshot, scan
 from cachecomp.errors import CacheError
+from cachecomp.live_cache import LiveCache
 from cachecomp.sources.source import Source
 from cachecomp.steps.rng_guard import IsRandom
 from cachecomp.steps.tracing.trace import CannotSplit
@@ -71,11 +73,19 @@ def build_splits(requests: Sequence[Request], say: Say, is_recipe: bool = False)
     built = []
     for snapshot, result, generation, _, seconds in staged.values():
         say("\n".join(result_lines(snapshot, generation.manifest, seconds if result else None)))
-        built.append(Built(Cache(generation, snapshot.pipelines), seconds, result))
+        built.append(Built(_stand_in(snapshot, generation), seconds, result))
     for name in others:
         place = targets[0].files.relative(f"../{name}").place()
         say(f"{place}: not in this recipe, and left as it was; it is refused if the labels that it shared have changed")
     return built
+
+
+def _stand_in(snapshot: Snapshot, generation: Generation) -> Cache:
+    """Give a generation the live steps and the attributes of the dataset that it was built from."""
+    source = snapshot.source
+    if source.cached_methods:
+        return LiveCache(Cache(generation, snapshot.pipelines), source.dataset, source.cached_methods)
+    return Cache(generation, snapshot.pipelines, SourceAttributes.of(source.dataset, generation.manifest))
 
 
 def working_output(where: Location, options: BuildOptions) -> OutputFolder:

@@ -21,6 +21,8 @@ def cut_pipelines(source: Source, transform: Any, max_short_side: int | None) ->
             "max_short_side would shrink the image but not the masks, boxes or other images beside it. "
             "Begin the dataset's pipeline with a v2.Resize of them all instead."
         )
+    if source.cached_methods and transform is not None:
+        raise CacheError("A dataset with a @cached method runs its own __getitem__ live. Apply `transform` there.")
     pipelines = list(schema.pipelines)
     for added in _added_pipelines(schema, transform):
         _append(pipelines, added)

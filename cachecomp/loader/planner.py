@@ -10,9 +10,10 @@ from cachecomp.batch.cuda.backend import CudaBackend
 from cachecomp.batch.cuda.placement import Placed
 from cachecomp.batch.plan import OutputFormat
 from cachecomp.batch.reader import BatchReader
-from cachecomp.cache import Cache
+from cachecomp.cache import Cache, pipelines_of
 from cachecomp.kernels.cuda import runtime
 from cachecomp.kernels.cuda.runtime import Cuda
+from cachecomp.live_cache import LiveCache
 from cachecomp.loader import postprocess
 from cachecomp.loader.arguments import LoaderArguments
 from cachecomp.loader.casting import Cast
@@ -52,6 +53,9 @@ class Planner:
         cuda = runtime.cuda_for(device) if device and device.type == "cuda" else None
         view = self._current_view(arguments, caches, cast) if caches else None
         if view is None or not view.can_mix:
+            for node in tree:
+                if isinstance(node.dataset, Cache):
+                    pipelines_of(node.dataset)  # Raises for an edit that single samples are too quick to look for.
             self._placed_for = self._placement = None
             placed = _placed_on_host(arguments, cuda, "the dataset is not made of caches that are alike")
             return LoaderPlan(arguments, tree, _leave_to_torch(arguments, tree), cast, cuda, placed)
@@ -132,7 +136,9 @@ def _sized_for_gpu(plan: CachePlan, backend: CudaBackend) -> CachePlan:
 
 def _leave_to_torch(arguments: LoaderArguments, tree: DatasetTree) -> ExecutorChoice:
     """Says why torch's iterator must load the dataset, or raises if threads were asked for."""
-    if foreign := tree.foreign:
+    if any(isinstance(dataset, LiveCache) for dataset in tree.foreign):
+        reason = "the dataset's own __getitem__ runs on the results of its cached method"
+    elif foreign := tree.foreign:
         reason = f"{type(foreign[0]).__name__} is no plain Cache, Subset or ConcatDataset"
     else:
         reason = "the concatenated caches differ in structure, or in steps that run per sample"

@@ -4,7 +4,7 @@ import abc
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,19 @@ from torch.utils import data
 from cachecomp import tuning
 from cachecomp.errors import CacheError
 from cachecomp.sources import imagefolder
+from cachecomp.sources.cached_methods import CachedMethodReader, LoadedResults, find_cached_methods
 from cachecomp.sources.dataset_identity import identity_of
 from cachecomp.sources.dataset_reader import DatasetReader
 from cachecomp.sources.keys import KnownKeys, RowKeys, digest, index_keys
 from cachecomp.sources.sample_schema import infer_schema
 from cachecomp.sources.source import IndexedSource, Source, SourceFingerprint, StreamPartition
-from cachecomp.sources.splitting import Splitter
+from cachecomp.sources.splitting import SplitDataset, Splitter
 from cachecomp.sources.tensors import TensorSource
 from cachecomp.sources.traced_dataset import END, content
 from cachecomp.sources.wrapping import class_metadata, is_one_shot
 from cachecomp.steps.fingerprint import held_generators
 from cachecomp.steps.rng_guard import RngGuard, differs, drew
+from cachecomp.steps.serving import StoredMethods
 
 _MOST_TRIED = 100  # Samples, to find one that can be read.
 _EMPTY = "The dataset is empty, so there is nothing to build."
@@ -36,6 +38,8 @@ def from_dataset(dataset: Any, version: str | int | None) -> Source:
         raise CacheError(f"A {type(dataset).__name__} is no dataset: it needs __len__ and __getitem__, or __iter__.")
     if not iterable and not len(dataset):
         raise CacheError(_EMPTY)
+    if methods := find_cached_methods(dataset):
+        return CachedMethodSource(dataset, version, methods)
     if source := imagefolder.from_object(dataset):
         return source
     if type(dataset) is data.TensorDataset:
@@ -82,7 +86,7 @@ class MapStyleSource(_DatasetSource):
         self.schema = infer_schema(example, self._split)
 
     def _first_readable(self) -> Any:
-        for index in range(min(len(self.dataset), _MOST_TRIED)):
+        for index in range(min(len(self._reader.original), _MOST_TRIED)):
             try:
                 (loaded,) = self._reader.read([index])
             except Exception:  # The build will name or skip it.
@@ -90,6 +94,20 @@ class MapStyleSource(_DatasetSource):
             if loaded.value is not None:
                 return loaded.value
         return None
+
+
+class CachedMethodSource(MapStyleSource):
+    """The results of a dataset's `@cached` methods. None of its other code is stored, or is part of its identity."""
+
+    def __init__(self, dataset: Any, version: str | int | None, methods: Sequence[StoredMethods]) -> None:
+        self.dataset, self.cached_methods = dataset, methods
+        self._reader = CachedMethodReader(LoadedResults(methods))
+        self._split = SplitDataset(self._reader)
+        self._identity = identity_of(self._reader.original, version)
+        self._metadata = {}
+        names = dict.fromkeys(name for part in methods for name in part.names)
+        self.notes = [f"method  {', '.join(names)} is stored, and __getitem__ runs live on its results"]
+        self._open()
 
 
 class _Samples(IndexedSource):

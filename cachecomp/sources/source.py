@@ -17,6 +17,7 @@ from cachecomp.kernels.ops import Ints
 from cachecomp.sources.keys import KnownKeys, RowKeys
 from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
+from cachecomp.steps.serving import StoredMethods
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
 from cachecomp.store.nesting import Nesting
@@ -116,6 +117,7 @@ class Source(Protocol):
     schema: Schema
     indexed: Mapping[str, IndexedSource] = {}
     dataset: Any = None  # The user's object, if there is one. The cache stands in for it.
+    cached_methods: Sequence[StoredMethods] = ()  # If there are any, the rows are their results.
     notes: Sequence[str] = ()  # Lines for the printed plan.
 
     def fingerprint(self) -> SourceFingerprint:

@@ -15,6 +15,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from cachecomp.steps.code_names import names_in
+from cachecomp.steps.copies import blank_object
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.packages import release_of
 from cachecomp.steps.tracing.functions import names_only_called, variables_of, with_variables
@@ -134,12 +135,7 @@ class Substitution:
                 members[name] = new
         if self._met == before:
             return value
-        if hasattr(kind, "__del__"):  # It would close what the original still uses.
-            members["__del__"] = lambda self: None
-        if members:
-            named = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-            kind = types.new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members | named))
-        other = types.SimpleNamespace() if kind is types.SimpleNamespace else object.__new__(kind)
+        other = blank_object(kind, members)
         for name, old in attributes.items():
             if isinstance(old, types.MethodType) and old.__self__ is value:
                 changed[name] = types.MethodType(self._visit(old.__func__, "", depth), other)

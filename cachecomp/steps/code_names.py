@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cachecomp.steps.fingerprint import instructions_of
+from cachecomp.steps.serving import method_within
 
 _MUTATORS = {"add", "append", "appendleft", "clear", "extend", "fill", "insert", "move_to_end", "pop", "popitem"}
 _MUTATORS |= {"discard", "popleft", "remove", "setdefault", "update"}
@@ -75,6 +76,7 @@ def methods_reached(kind: type, names: Iterable[str]) -> list[types.FunctionType
 def _function_of(kind: type, name: str) -> types.FunctionType | None:
     """Return the Python function behind a class's method or property, without its decorators."""
     member: Any = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+    member = method_within(member) or member
     if isinstance(member, property):
         member = member.fget
     elif isinstance(member, functools.cached_property):

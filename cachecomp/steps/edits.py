@@ -2,12 +2,11 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cachecomp.errors import CacheError, suggest
 from cachecomp.steps.pipeline import Origin, Pipeline
-from cachecomp.steps.snapshot import AttributeSnapshot
 from cachecomp.steps.tracking import TrackedPipeline, check_order
 from cachecomp.store.manifest import Manifest
 from cachecomp.store.nesting import keys_in
@@ -21,7 +20,7 @@ class EditTracker:
 
     def __init__(self, manifest: Manifest, pipelines: Sequence[Pipeline]) -> None:
         self._manifest = manifest
-        self._fitted: AttributeSnapshot | None = None
+        self._guards: dict[str, Callable[[bool], None]] = {}
         self._track([self._tracked_pipeline(pipeline) for pipeline in pipelines])
 
     def current(self, thorough: bool = False) -> tuple[Pipeline, ...]:
@@ -29,8 +28,8 @@ class EditTracker:
 
         Large containers and arrays are compared only if `thorough`, since this runs for each sample.
         """
-        if self._fitted and self._fitted.differs(thorough):
-            raise CacheError("`fitted` was edited, which cannot change the stored rows. Edit a deep copy of it.")
+        for check in self._guards.values():
+            check(thorough)
         for tracked in self._editable:
             if tracked.update(thorough):
                 self._edited = True  # It stays so if a later check raises.
@@ -38,9 +37,9 @@ class EditTracker:
             self._track(self._tracked)
         return self._pipelines
 
-    def guard_fitted(self, fitted: dict[str, Any]) -> None:
-        """Has every later read raise while this copy of a table's statistics is edited."""
-        self._fitted = AttributeSnapshot([fitted], enters=lambda value: False, quick_containers=16)
+    def guard(self, name: str, check: Callable[[bool], None]) -> None:
+        """Has every later read call `check(thorough)`, which raises if something that was handed out is edited."""
+        self._guards = self._guards | {name: check}
         self.fixed = None
 
     def assign(self, transform: Any) -> None:
@@ -100,7 +99,7 @@ class EditTracker:
     def _keep(self, tracked: list[TrackedPipeline]) -> None:
         self._tracked = tracked
         self._editable = [one for one in tracked if one.can_change]
-        self.fixed = None if self._editable or self._fitted else self._pipelines
+        self.fixed = None if self._editable or self._guards else self._pipelines
 
     def _tracked_pipeline(self, pipeline: Pipeline) -> TrackedPipeline:
         sample = self._manifest.sample

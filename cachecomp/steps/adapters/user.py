@@ -1,12 +1,13 @@
 """The adapter for the user's own callables, and for whatever else no library's adapter can describe."""
 
 import functools
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from cachecomp.errors import CacheError
-from cachecomp.steps import albumentations
+from cachecomp.steps import albumentations, serving
 from cachecomp.steps.adapter import Adapter, register_adapter
 from cachecomp.steps.registry import USER, StepSpec, register_step
 from cachecomp.steps.step import Step
@@ -24,6 +25,13 @@ class cached:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.step(*args, **kwargs)
+
+    def __get__(self, dataset: Any, owner: type | None = None) -> Any:
+        """In a class, it is a loading method whose results a cache can answer."""
+        function = serving.method_within(self)
+        if function is None or dataset is None:
+            return self
+        return types.MethodType(serving.served(function), dataset)
 
 
 @dataclass(frozen=True)
