@@ -119,7 +119,8 @@ class SourceAttributes:
         reached = methods_reached(self._kind, ["__getitem__", "__getitems__", "__len__"])
         decisive = {name for function in reached for name in names_in(function.__code__).used}
         own = {name for function in reached for name in names_in(function.__code__).changed}
-        for name in sorted(decisive - own):
+        opened_lazily = {name for name in own if before.get(name) is None}
+        for name in sorted(decisive - opened_lazily):
             if attributes.get(name) is not before.get(name):
                 attributes.clear()
                 attributes.update(before)

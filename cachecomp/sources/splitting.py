@@ -31,6 +31,7 @@ from cachecomp.store.nesting import Nesting, nest
 Read = Callable[[Any], Any]  # Reads one sample of the dataset that it is given.
 _TRACED_SAMPLES = 5
 _MOST_TRIED = 100  # Samples, to find some that can be read and are not None.
+_REPEATS = 24  # Of a sample that came out otherwise, to see whether the seed decides it at all.
 _CHECKED_IF_REPEATED = 32  # A transform that is called twice may be made to draw alike, which chance can hide.
 
 
@@ -122,27 +123,36 @@ class Splitter:
         """Check that, under one seed, the stored values and the graph give the original's sample. Returns those."""
         assert traced.graph is not None
         generators = [*self._generators, *held_generators(traced.substitution.transforms)]
+
+        def seeded(make: Callable[[], Any]) -> Any:
+            with rng.kept(generators):
+                rng.seed_globals(seed)
+                return make()
+
         try:
-            with rng.kept(generators):
-                rng.seed_globals(seed)
-                expected = read(self._dataset)
-            with rng.kept(generators):
-                rng.seed_globals(seed)
-                stored = traced.sample(read)
-                content(stored)
-                sample = copy.deepcopy(stored)
-                for use in traced.graph.uses:
-                    sample = _pipeline(traced, use).apply([_callable(traced, use)], sample)
-            if traced.graph.nesting is not None:
-                sample = nest(traced.graph.nesting, sample)
-            is_same = content(sample) == content(expected)
+            stored = seeded(lambda: traced.sample(read))
+            content(stored)  # It must be one that can be stored.
+            ours = content(seeded(lambda: _finished(traced, copy.deepcopy(stored))))
+            theirs = content(seeded(lambda: read(self._dataset)))
+            again = (content(seeded(lambda: read(self._dataset))) for _ in range(_REPEATS))
+            if ours != theirs and any(other != theirs for other in again):
+                # A transform keeps state or makes generators of its own, so only the structures can be compared.
+                ours, theirs = ours[0].node, theirs[0].node
         except CannotSplit:
             raise
         except Exception as error:
             raise CannotSplit(f"it fails without its transform: {error!r}") from error
-        if not is_same:
+        if ours != theirs:
             raise CannotSplit("the parts do not give its samples")
         return stored
+
+
+def _finished(traced: TracedDataset, sample: Any) -> Any:
+    """Make a sample of its stored form, with the user's own transform objects."""
+    assert traced.graph is not None
+    for use in traced.graph.uses:
+        sample = _pipeline(traced, use).apply([_callable(traced, use)], sample)
+    return sample if traced.graph.nesting is None else nest(traced.graph.nesting, sample)
 
 
 def _traced_run(traced: TracedDataset, read: Read) -> tuple[Trace, Any]:
