@@ -136,7 +136,7 @@ def _stage(request: Request, target: Target, just_built: bool, say: Say) -> _Sta
             source = source.fallback(str(error))
         except IsRandom as error:
             if because := source.schema.unsplit_because:
-                raise CacheError(f"{error} Its transform could not be taken out: {because}.") from None
+                raise IsRandom(f"{error} Its transform could not be taken out: {because}.") from None
             raise
     if target.output.writable:
         for name, field in snapshot.fields.items():

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from cachecomp.sources.keys import index_key
 from cachecomp.sources.source import Encoded, Loaded, RowReader
 from cachecomp.steps.aspect import leading_short_side, sliver_fault
 from cachecomp.steps.pipeline import Pipeline
+from cachecomp.steps.remedies import FOR_STEP
 from cachecomp.steps.restore import restore
-from cachecomp.steps.rng_guard import RngGuard, differs, drew
 
-_RUN_AGAIN_EVERY = 64  # Rows. The user's code is run twice on these, to see that it is deterministic.
+if TYPE_CHECKING:
+    from cachecomp.steps.rng_guard import StoredCode
 
 
 class LoadFailed(CacheError):
@@ -58,8 +59,11 @@ class SampleEncoder:
     @functools.cached_property
     def own_code(self) -> list[Any]:
         """The user's objects whose results are stored."""
-        steps = [step for pipeline in self.pipelines for step in pipeline.cached]
-        return [*self.reader.own_code, *(step.call for step in steps if step.call)]
+        return [*self.reader.own_code, *self._own_steps]
+
+    @functools.cached_property
+    def _own_steps(self) -> list[Any]:
+        return [step.call for pipeline in self.pipelines for step in pipeline.cached if step.call is not None]
 
     def with_fast_reader(self) -> "SampleEncoder":
         """The same, with a reader that runs the cached steps itself if the source has one."""
@@ -104,29 +108,36 @@ class SampleEncoder:
         return found
 
     @functools.cached_property
-    def _generators(self) -> list[Any]:
-        from cachecomp.steps.fingerprint import held_generators  # It imports torch, which plain image work is spared.
+    def _stored_code(self) -> "StoredCode":
+        from cachecomp.steps.rng_guard import StoredCode, check_epoch  # It imports torch, which image work is spared.
 
-        return held_generators(self.own_code)
+        check_epoch(self.reader.entry_points, self.reader.remedy)
+        check_epoch(self._own_steps, FOR_STEP)
+        return StoredCode([*self.reader.entry_points, *self._own_steps], self.reader.own_code)
 
     def _guarded_rows(self, items: Sequence[Any], recorder: Recorder) -> Iterator[Row]:
-        """Make rows, and raise if the user's code draws random numbers or gives another result the second time."""
-        guard = RngGuard(self._generators)
+        """Make rows, and raise IsRandom if the user's code is not deterministic."""
+        from cachecomp.compiler.guarded_rows import GuardedRows, recorder_for_made_up_run
+        from cachecomp.steps.rng_guard import RngGuard
 
-        def again(item: Any) -> Row:
-            return next(self._rows([item], recorder))
+        def remake(item: Any, is_made_up: bool) -> Row:
+            return next(self._rows([item], recorder_for_made_up_run(recorder) if is_made_up else recorder))
 
-        for number, (item, row) in enumerate(zip(items, self._rows(items, recorder), strict=True)):
-            if number % _RUN_AGAIN_EVERY == 0 and not row.fault and _content(row) != _content(again(item)):
-                raise drew(name_of(item)) if guard.saw_a_draw() else differs(name_of(item))
-            yield row
-        if not guard.saw_a_draw():  # Looking after each row would cost as much as a small row does.
-            return
-        for item in items:
-            if all(again(item) and guard.saw_a_draw() for _ in range(2)):
-                raise drew(name_of(item))
-        if not self.shares_process:
-            raise drew(f"some sample from {name_of(items[0])} to {name_of(items[-1])}")
+        has_random_steps = any(not step.is_deterministic for pipeline in self.pipelines for step in pipeline.live)
+        guard = RngGuard(self._stored_code, self.shares_process, may_leave_seeded=not has_random_steps)
+        make = functools.partial(self._rows, recorder=recorder)
+        return GuardedRows(guard, make, remake, _content, self._remedy).of(items)
+
+    def _remedy(self, items: Sequence[Any]) -> str:
+        """Say what to do about randomness on one of these items, which depends on whose it is."""
+        if not self._own_steps:
+            return self.reader.remedy
+        if self.reader.own_code:
+            from cachecomp.compiler.guarded_rows import is_random
+
+            if is_random(self.reader, items, self.shares_process):
+                return self.reader.remedy
+        return FOR_STEP
 
     def _rows(self, items: Sequence[Any], recorder: Recorder | None) -> Iterator[Row]:
         reading, short_side = self.reader.read(items), leading_short_side(self.pipelines)
@@ -162,11 +173,20 @@ class SampleEncoder:
         raise LoadFailed(f"Cannot load {name_of(item)}: {str(fault).rstrip('.')}. {remedy}") from fault.__cause__
 
 
-def _content(row: Row) -> list[tuple[tuple[int, ...], bytes]]:
+def _content(row: Row) -> list[tuple[tuple[int, ...], bytes]] | None:
+    if row.fault:
+        return None
     return [(array.shape, array.tobytes()) for array in row.content.values()]
 
 
-def _shrink(limit: int, image: Any) -> Any:
+def _shrink(limit: int, /, *args: Any, **named: Any) -> Any:
+    """Limit the size of the image that a pipeline is called with, by position or, as in Albumentations, by keyword."""
+    if named:
+        return {name: _shrunk(limit, image) for name, image in named.items()}
+    return _shrunk(limit, *args)
+
+
+def _shrunk(limit: int, image: Any) -> Any:
     """Resize an image to a short side of `limit`, if it is larger."""
     from torchvision.transforms.v2 import functional
 

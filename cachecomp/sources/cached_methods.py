@@ -12,6 +12,7 @@ from cachecomp.errors import CacheError
 from cachecomp.sources.dataset_reader import DatasetReader
 from cachecomp.sources.traced_dataset import content
 from cachecomp.sources.wrapping import nested
+from cachecomp.steps.remedies import FOR_METHOD
 from cachecomp.steps.serving import StoredMethods, cached_methods_of
 
 _MOST_DOUBLINGS = 12  # A method that takes indices up to 4,096 times the dataset's length is taken to take any.
@@ -46,6 +47,14 @@ class CachedMethodReader(DatasetReader):
     @property
     def own_code(self) -> Sequence[Any]:
         return [method for part in self.original.parts for method in part.bound()]
+
+    @property
+    def entry_points(self) -> Sequence[Any]:
+        return self.own_code
+
+    @property
+    def remedy(self) -> str:
+        return FOR_METHOD
 
 
 def find_cached_methods(dataset: Any) -> list[StoredMethods]:

@@ -3,6 +3,7 @@
 import abc
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from cachecomp.sources import imagefolder
 from cachecomp.sources.cached_methods import CachedMethodReader, LoadedResults, find_cached_methods
 from cachecomp.sources.dataset_identity import identity_of
 from cachecomp.sources.dataset_reader import DatasetReader
+from cachecomp.sources.first_use import FirstUse
 from cachecomp.sources.keys import KnownKeys, RowKeys, digest, index_keys
 from cachecomp.sources.sample_schema import infer_schema
 from cachecomp.sources.source import IndexedSource, Source, SourceFingerprint, StreamPartition
@@ -23,9 +25,8 @@ from cachecomp.sources.splitting import SplitDataset, Splitter
 from cachecomp.sources.tensors import TensorSource
 from cachecomp.sources.traced_dataset import END, content
 from cachecomp.sources.wrapping import class_metadata, is_one_shot
-from cachecomp.steps.fingerprint import held_generators
-from cachecomp.steps.rng_guard import RngGuard, differs, drew
 from cachecomp.steps.serving import StoredMethods
+from cachecomp.steps.stream_guard import StreamGuard
 
 _MOST_TRIED = 100  # Samples, to find one that can be read.
 _EMPTY = "The dataset is empty, so there is nothing to build."
@@ -38,6 +39,17 @@ def from_dataset(dataset: Any, version: str | int | None) -> Source:
         raise CacheError(f"A {type(dataset).__name__} is no dataset: it needs __len__ and __getitem__, or __iter__.")
     if not iterable and not len(dataset):
         raise CacheError(_EMPTY)
+    if iterable:
+        return _source_of(dataset, version, iterable)
+    first_use = FirstUse(dataset)
+    with first_use.keeping_generators():
+        source = _source_of(dataset, version, iterable)
+    if isinstance(source, MapStyleSource):
+        first_use.check(source.indexed[""].reader)
+    return source
+
+
+def _source_of(dataset: Any, version: str | int | None, iterable: bool) -> Source:
     if methods := find_cached_methods(dataset):
         return CachedMethodSource(dataset, version, methods)
     if source := imagefolder.from_object(dataset):
@@ -132,8 +144,6 @@ class IterableSource(_DatasetSource):
         self._first = next(self._rest, [])
         if not self._first:
             raise CacheError(_EMPTY)
-        if self._split.example is not None and content(self._split.example) != content(self._first[0]):
-            raise differs("its first sample")
         self.schema = infer_schema(self._first[0], self._split)
 
     def partitions(self) -> Iterator[StreamPartition]:
@@ -144,20 +154,16 @@ class IterableSource(_DatasetSource):
 
     def _read(self) -> Iterator[list[Any]]:
         """Yield lists of samples, of which the first has one alone, and see to it that no random number is drawn."""
-        guard, samples, done = RngGuard(held_generators(self._reader.own_code)), iter(self._reader.dataset), 0
-        while True:
-            guard.saw_a_draw()  # What was drawn while this waited is not the dataset's doing.
-            taken = self._take(samples, tuning.ITERABLE_PARTITION_ROWS if done else 1, done)
+        guard = StreamGuard(self._reader.entry_points, self._reader.own_code)
+        samples, done = guard.start(self._reader.dataset), 0
+        while taken := guard.take(functools.partial(self._take, samples, done)):
             done += len(taken)
-            if guard.saw_a_draw():
-                raise drew(f"its way to sample {done}")
-            if not taken:
-                break
             yield taken
         if done:
-            self._check_second_pass()
+            guard.finish(None if is_one_shot(self._reader.dataset) else self._another_pass, content(self._first[0]))
 
-    def _take(self, samples: Iterator[Any], count: int, done: int) -> list[Any]:
+    def _take(self, samples: Iterator[Any], done: int) -> list[Any]:
+        count = tuning.ITERABLE_PARTITION_ROWS if done else 1
         taken: list[Any] = []
         try:
             while len(taken) < count and (sample := self._sample(lambda _: next(samples, END))) is not END:
@@ -172,10 +178,7 @@ class IterableSource(_DatasetSource):
     def _sample(self, read: Callable[[Any], Any]) -> Any:
         return self._reader.traced.sample(read) if self._reader.traced else read(self.dataset)
 
-    def _check_second_pass(self) -> None:
-        """Catch a random generator that the dataset makes anew for each pass."""
-        if is_one_shot(self._reader.dataset):
-            return
-        again = self._sample(lambda dataset: next(iter(dataset), END))
-        if again is not END and content(again) != content(self._first[0]):
-            raise differs("its first sample")
+    def _another_pass(self) -> Iterator[Any]:
+        samples = iter(self._reader.dataset)
+        while (sample := self._sample(lambda _: next(samples, END))) is not END:
+            yield content(sample)

@@ -14,7 +14,7 @@ from cachecomp.sources.keys import index_key
 from cachecomp.sources.source import Loaded, RowReader, as_bad_sample, is_bad_content
 from cachecomp.sources.traced_dataset import TracedDataset, content
 from cachecomp.sources.wrapping import nested
-from cachecomp.steps import rng
+from cachecomp.steps import remedies, rng
 from cachecomp.steps.tracing.placeholder import Recorder
 from cachecomp.steps.tracing.trace import CannotSplit
 
@@ -44,6 +44,17 @@ class DatasetReader(RowReader):
         held = [value for dataset in datasets for value in getattr(dataset, "__dict__", {}).values()]
         held = [value for value in held if type(value) is not Recorder and type(value).__name__ != "StandardTransform"]
         return [*map(type, datasets), *(value for value in held if callable(value) or rng.is_generator(value))]
+
+    @property
+    def entry_points(self) -> Sequence[Any]:
+        dataset = self.dataset
+        if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__getitem__"):
+            return [dataset.__iter__]
+        return [dataset.__getitem__, dataset.__getitems__] if has_own_batches(self.original) else [dataset.__getitem__]
+
+    @property
+    def remedy(self) -> str:
+        return remedies.FOR_DATASET
 
     def read(self, partition: Sequence[int]) -> Iterator[Loaded]:
         if not has_own_batches(self.original):

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from cachecomp.errors import BadSample, CacheError
 from cachecomp.kernels.ops import Ints
 from cachecomp.sources.keys import KnownKeys, RowKeys
+from cachecomp.steps import remedies
 from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.serving import StoredMethods
@@ -79,6 +80,16 @@ class RowReader(Protocol):
     def own_code(self) -> Sequence[Any]:
         """The user's objects that it runs, which must not draw random numbers."""
         return ()
+
+    @property
+    def entry_points(self) -> Sequence[Any]:
+        """The functions and bound methods through which it runs the user's code."""
+        return self.own_code
+
+    @property
+    def remedy(self) -> str:
+        """What to tell the user if that code is random."""
+        return remedies.FOR_LOADER
 
     def read(self, partition: Sequence[Any]) -> Iterator[Loaded]:
         """Yield a row for each item. The user's code runs only as each row is asked for."""

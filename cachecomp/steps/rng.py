@@ -39,8 +39,26 @@ def is_generator(value: Any) -> bool:
     return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
+def global_instances() -> list[Any]:
+    """List the objects behind the global generators, which code may hold as it holds any other."""
+    import torch
+
+    python, numpy = random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
+    return [python, numpy, np.random.mtrand.get_bit_generator(), torch.default_generator]
+
+
+def has_state(value: Any) -> bool:
+    """Tell whether a value is a generator, or one of the parts that numpy makes its generators from."""
+    kinds = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence)
+    if issubclass(type(value), kinds):
+        return not isinstance(value, random.SystemRandom)
+    return type(value) is type(sys.modules["torch"].default_generator)
+
+
 def get_state(generator: Any) -> Any:
     """Return a generator's state as plain data, which can be compared and which `torch.load` accepts."""
+    if isinstance(generator, np.random.BitGenerator | np.random.SeedSequence):
+        return _listed(generator.state)
     if isinstance(generator, np.random.Generator):
         return _listed(generator.bit_generator.state)
     if generator is np.random and type(bits := np.random.get_bit_generator()) is np.random.MT19937:
@@ -79,6 +97,10 @@ def set_state(generator: Any, state: Any) -> None:
     """Put a generator back in a state that `get_state` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    elif isinstance(generator, np.random.SeedSequence):
+        type(generator).__init__(generator, **state)  # Its count of children is read-only.
     elif hasattr(generator, "setstate"):
         generator.setstate((state[0], tuple(state[1]), state[2]))
     elif isinstance(state, bytes):

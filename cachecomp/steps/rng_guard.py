@@ -1,44 +1,353 @@
-"""Makes sure that code whose result is stored draws no random numbers."""
+"""Makes sure that code whose result is stored is deterministic.
 
-from collections.abc import Sequence
-from typing import Any
+Every sample is watched for what it draws from. Where it seeds a generator or reads the time, the worker or the like, it
+is run again with those values changed, and the seeds are compared: they show randomness that hardly ever has an effect.
+"""
+
+import collections
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from cachecomp.errors import CacheError
-from cachecomp.steps import rng
+from cachecomp.steps import rng, rng_sources
+from cachecomp.steps.holdings import Holdings
+from cachecomp.steps.patches import Slot
+from cachecomp.steps.rng_sources import Observation, Variation, Varying, observed, patches
+from cachecomp.steps.setters import epoch_dependence
 
-_WAY_OUT = (
-    "Storing that would freeze it for all epochs. Take random steps out of cached(), and move random parts of a "
-    "dataset to build(..., transform=...), where they stay live."
-)
+Result = TypeVar("Result")
+# Makes a sample again, and returns something to compare. Its argument is True if what the code reads is made up.
+Again = Callable[[bool], Any]
 
-
-class RngGuard:
-    """Watches the global random generators, and those that the user's code holds."""
-
-    def __init__(self, held: Sequence[Any]) -> None:
-        self._generators = [*held, *rng.global_generators()]
-        self._states = self._read()
-
-    def _read(self) -> list[Any]:
-        return [rng.get_state(generator) for generator in self._generators]
-
-    def saw_a_draw(self) -> bool:
-        """Whether any generator has changed since this was last asked."""
-        before, self._states = self._states, self._read()
-        return before != self._states
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID", "OMPI_COMM_WORLD_RANK")
+_VARIATIONS = (1, 2, 3)
+_CHECKS_FOR_EACH_PATH = 3  # A seed such as `index * epoch` shows nothing on the first sample.
+_LATE_COUNTS = (720_720_000 - 1, 720_720_000, 1_000_003)  # Either side of a multiple of most periods, and a prime.
 
 
 class IsRandom(CacheError):
-    """Code that was to be cached drew a random number."""
+    """Code that was to be cached is random, or depends on something that changes while a model is trained."""
 
 
-def drew(where: str) -> CacheError:
-    """The error for code that was seen to draw."""
-    return IsRandom(f"The code to be cached draws random numbers on {where}. {_WAY_OUT}")
+class Finding(Exception):
+    """What a guard saw. Its caller knows the sample and the remedy, and makes an IsRandom of it."""
+
+    def __init__(self, what: str, detail: str = "") -> None:
+        super().__init__(what, detail)
+        self.what, self.detail = what, detail
+
+    def refusal(self, where: str | None, remedy: str) -> IsRandom:
+        """Put it in words for the user."""
+        seen = f"{self.what}{f' on {where}' if where else ''}{f', {self.detail}' if self.detail else ''}"
+        return IsRandom(f"The code to be cached is not deterministic: it {seen}. Storing would freeze that. {remedy}")
 
 
-def differs(where: str) -> CacheError:
-    """The error for code that gave two results for one sample."""
-    return CacheError(
-        f"The code to be cached is not deterministic: run again on {where}, it gave another result. {_WAY_OUT}"
-    )
+class Unlocated(Finding):
+    """A finding that no single sample shows again."""
+
+
+def draws(source: str) -> Finding:
+    """The finding for code that draws from a source."""
+    return Finding("draws random numbers", f"from {source}")
+
+
+def differs() -> Finding:
+    """The finding for code that gave two results for one sample."""
+    return Finding("gave another result when it was run again")
+
+
+class StoredCode:
+    """The code that a build stores the results of, and what its guards have learnt. Threads share it."""
+
+    def __init__(self, entry_points: Sequence[Any], held: Sequence[Any] = ()) -> None:
+        """`entry_points` are the functions and steps that are called. `held` are further objects that they may use."""
+        self.entry_points = entry_points
+        self._roots = [*entry_points, *held]
+        self.holdings = Holdings(self._roots)
+        self.checks: collections.Counter[frozenset[Any]] = collections.Counter()  # For each path through the code.
+
+    def look_again(self) -> None:
+        """Find what it has made since it was last looked at."""
+        self.holdings = Holdings(self._roots, previous=self.holdings)
+
+    @property
+    def dataset(self) -> Any:
+        return getattr(self.entry_points[0], "__self__", None) if self.entry_points else None
+
+
+def check_epoch(entry_points: Sequence[Any], remedy: str) -> None:
+    """Refuse code that reads an epoch which the training loop sets."""
+    if dependence := epoch_dependence(Holdings(entry_points, by_name=True)):
+        raise Finding(f"depends on the epoch, through {dependence}").refusal(None, remedy)
+
+
+class _Run(NamedTuple):
+    """What making a sample again showed."""
+
+    content: Any
+    seeds: list[str]
+    states: list[Any]  # Of the held generators afterwards. They are the same each time if the code seeds them.
+    moved_held: bool
+    drew: bool  # From a global generator that it had not seeded.
+    reads: set[Varying]
+
+
+class RngGuard:
+    """Watches the samples that one thread makes, inside `with guard.watching()`. It raises Findings."""
+
+    def __init__(
+        self, code: StoredCode, shares_process: bool = False, is_stream: bool = False, may_leave_seeded: bool = True
+    ) -> None:
+        """`shares_process` says that other threads may use the global generators.
+
+        `may_leave_seeded` is False if live steps follow, which would draw from a global generator that a sample seeds.
+        """
+        self._code, self._shares_process, self._is_stream = code, shares_process, is_stream
+        self._held: dict[int, tuple[Any, Any]] = {}  # Each generator, with its state when it was found.
+        self._may_leave_seeded = may_leave_seeded
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Put the hooks in place, and afterwards leave the generators that the code holds as they were."""
+        with patches.in_use():
+            self._held.clear()
+            self._take_holdings()
+            self.seen = Observation(rng_sources.global_states())
+            self._numba = _numba_states()
+            try:
+                yield
+            finally:
+                if self._is_alone() and not self._is_stream:
+                    self._restore_held()
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        """Make a sample. If `seen.sites` is not empty afterwards, `review` must follow."""
+        token = observed.set(self.seen)
+        try:
+            return function()
+        finally:
+            observed.reset(token)
+
+    def review(self, content: Callable[[], Any], again: Again) -> None:
+        """Judge the sample that was just made, which has seeded a generator or read a value that varies."""
+        seen = self.seen
+        if source := seen.random_source():
+            raise draws(source)
+        self._put_back_globals(seen)
+        self.seen = Observation(seen.baseline)
+        if self.is_new_path(seen.sites) or seen.drew_before_setting:
+            self.check(content(), again)
+        if seen.seeded and not self._may_leave_seeded:
+            raise Finding("seeds a global generator", "from which the live steps would then draw")
+
+    def is_new_path(self, sites: Iterable[Any]) -> bool:
+        """Tell whether samples that take this way through the code are yet to be checked, and count this one."""
+        path = frozenset(sites)
+        if self._code.checks[path] >= (_CHECKS_FOR_EACH_PATH if path else 1):
+            return False
+        self._code.checks[path] += 1
+        return True
+
+    def drew_from_globals(self) -> bool:
+        """Tell whether a global generator has moved that the code had not seeded."""
+        return _drew(self.seen) or _numba_moved(self._numba)
+
+    def moved_held(self) -> bool:
+        """Tell whether a generator that the code holds has moved since it was found."""
+        return bool(self._moved_held())
+
+    def find_draws(self, samples: Iterable[Again]) -> None:
+        """Run samples again until one draws, after `drew_from_globals` or `moved_held` has said that one may have.
+
+        If none does, each held generator that has moved must be one that they seed. Otherwise this raises Unlocated.
+        """
+        drew, unexplained = self.drew_from_globals(), self._moved_held()
+        for again in samples:
+            if self._is_alone():
+                self._restore_held()
+            run = self._run(again)
+            moved = self._moved_held()
+            if run.drew or moved:
+                self._check_draws(run.content, again)
+            if moved and self._is_alone():
+                unexplained -= moved
+                if self.is_new_path(moved):
+                    self.check(run.content, again)
+        if unexplained or (drew and not self._shares_process):
+            raise Unlocated("draws random numbers")
+
+    def look_again(self) -> None:
+        """Watch the generators that the code has made and kept."""
+        self._code.look_again()
+        self._take_holdings()
+
+    def check(self, content: Any, again: Again) -> None:
+        """Run a sample again in all the ways that could show it to be random. `content` is what it gave."""
+        self.look_again()
+        counts = [(slot, slot.get()) for slot in self._code.holdings.slots if type(slot.get()) is int]
+        run = self._check_draws(content, again)
+        counters = _risen(counts)
+        may_seed_held = self._held and self._code.holdings.names.used & {"seed", "manual_seed"}  # No hook sees that.
+        is_seeded = bool(run.seeds or may_seed_held) or self.moved_held()
+        if not (is_seeded or run.reads or counters):
+            return
+        second = self._run(again)
+        if second.seeds != run.seeds:  # The first may have filled a memo.
+            run, second = second, self._run(again)
+        if second.seeds != run.seeds:
+            raise draws("a generator whose seed changes each time")
+        for source in sorted(run.reads | self._rank_variables_read()):
+            self._check_source(source, second, again, is_seeded)
+        if self._is_alone():
+            self._check_counters([slot for slot, _ in _risen(counters)], second, again)
+
+    def _check_draws(self, content: Any, again: Again) -> _Run:
+        """Run a sample again, and see that it draws only from generators that it seeds, and gives `content`."""
+        run = self._run(again)
+        if run.drew and self._run(again).drew:  # Once may be another thread, or an import.
+            raise draws("a global generator")
+        if run.moved_held and self._run(again).states != run.states:
+            raise draws("a generator that it holds")
+        if run.content != content:
+            raise draws("a generator whose seed changes each time") if run.seeds else differs()
+        return run
+
+    def _check_source(self, source: Varying, plain: _Run, again: Again, is_seeded: bool) -> None:
+        """See that a sample is the same for another time, worker, process or rank."""
+        # A process may well be told by its id or rank what to load, but it must not be seeded by them.
+        only_seeds = source in ("the process id", "the rank")
+        if only_seeds and not is_seeded:
+            return
+        if source != "the time" and not self._is_alone():  # Other threads would meet the handles that it opens.
+            return
+        for number in _VARIATIONS:
+            variation = Variation(source, number, self._code.dataset, self._is_stream)
+            with self._made_up(variation):
+                self._compare(plain, again, source, variation, only_seeds)
+        self._run(again)  # So that code which has switched to a made-up worker's handle switches back.
+
+    def _check_counters(self, counters: Sequence[Slot], plain: _Run, again: Again) -> None:
+        """See that a sample is the same after many more calls."""
+        for slot in counters:
+            count = slot.get()
+            try:
+                for late in _LATE_COUNTS:
+                    slot.set(late)
+                    name = "" if slot.name == "cell_contents" else f", `{slot.name}`"
+                    self._compare(plain, again, f"a count of its calls{name}")
+            finally:
+                slot.set(count)
+
+    def _compare(
+        self, plain: _Run, again: Again, source: str, variation: Variation | None = None, only_seeds: bool = False
+    ) -> None:
+        try:
+            run = self._run(again, variation, is_made_up=True)
+        except Finding:
+            raise
+        except Exception:  # It asked for more than was made up.
+            return
+        # A generator that is held for a made-up worker is one more, and shows in the seeds.
+        if run.seeds != plain.seeds or run.states[: len(plain.states)] != plain.states:
+            raise draws(f"a generator whose seed depends on {source}")
+        if run.content is not None and run.content != plain.content and not only_seeds:
+            raise Finding(f"depends on {source}")
+
+    @contextlib.contextmanager
+    def _made_up(self, variation: Variation) -> Iterator[None]:
+        """Set the variables of a made-up rank, and drop the handles that the code keeps for a made-up worker."""
+        keys = variation.number, rng_sources.made_up_process_id(variation.number)
+        absent = [(held, key) for held in self._code.holdings.dicts for key in keys if key not in held]
+        with contextlib.ExitStack() as undo:
+            if variation.source == "the rank":
+                for name in self._code.holdings.names.strings.intersection(RANK_VARIABLES):
+                    if name in os.environ:
+                        undo.callback(os.environ.__setitem__, name, os.environ[name])
+                    else:
+                        undo.callback(os.environ.pop, name)
+                    os.environ[name] = str(variation.number)
+            for held, key in absent:
+                undo.callback(held.pop, key, None)
+            yield
+
+    def _rank_variables_read(self) -> set[Varying]:
+        return set() if self._code.holdings.names.strings.isdisjoint(RANK_VARIABLES) else {"the rank"}
+
+    def _run(self, again: Again, variation: Variation | None = None, is_made_up: bool = False) -> _Run:
+        """Make a sample again, with other states in the global generators if no other thread uses them."""
+        with contextlib.ExitStack() as undo:
+            if not self._shares_process and self._is_alone():
+                undo.enter_context(rng.kept())
+                rng.seed_globals(int.from_bytes(os.urandom(8)))
+            seen = Observation(rng_sources.global_states(), variation)
+            numba, before = _numba_states(), self._held_states()
+            token = observed.set(seen)
+            try:
+                content = again(is_made_up)
+            finally:
+                observed.reset(token)
+            drew = _drew(seen) or _numba_moved(numba)
+            self._put_back_globals(seen)
+        if source := seen.random_source():
+            raise draws(source)
+        states = self._held_states()
+        return _Run(content, seen.all_seeds(), states, states != before, drew, seen.reads)
+
+    def _put_back_globals(self, seen: Observation) -> None:
+        """Undo a sample's seeding, so that a later sample's draw shows."""
+        if seen.seeded and not self._is_alone():
+            raise CacheError(
+                "The code to be cached seeds a global generator, which the threads of the executor share. Use an "
+                "executor of processes, or a generator of its own such as `np.random.default_rng(index)`."
+            )
+        for generator in rng_sources.global_generators():
+            if id(generator) in seen.seeded:
+                rng.set_state(generator, seen.baseline[id(generator)])
+
+    def _take_holdings(self) -> None:
+        holdings = self._code.holdings
+        rng_sources.install(holdings)
+        on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        for generator in (*holdings.generators, *on_gpus):
+            if id(generator) not in self._held:
+                self._held[id(generator)] = generator, rng.get_state(generator)
+
+    def _held_states(self) -> list[Any]:
+        return [rng.get_state(generator) for generator, _ in self._held.values()]
+
+    def _moved_held(self) -> set[int]:
+        return {key for key, (generator, state) in self._held.items() if rng.get_state(generator) != state}
+
+    def _restore_held(self) -> None:
+        for key in self._moved_held():
+            rng.set_state(*self._held[key])
+
+    def _is_alone(self) -> bool:
+        """Tell whether no other thread is running stored code."""
+        return len(patches.threads) == 1
+
+
+def _drew(seen: Observation) -> bool:
+    states = rng_sources.global_states()
+    return seen.drew_before_setting or any(states[key] != seen.baseline[key] for key in states.keys() - seen.seeded)
+
+
+def _risen(counts: Iterable[tuple[Slot, Any]]) -> list[tuple[Slot, Any]]:
+    """Keep the slots whose numbers have gone up, with the new numbers."""
+    return [(slot, now) for slot, before in counts if type(now := slot.get()) is int and now > before]
+
+
+def _numba_states() -> list[Any]:
+    """Read this thread's generators in numba, which compiled calls of `random` and `np.random` draw from."""
+    if not (helper := sys.modules.get("numba._helperlib")):
+        return []
+    return [helper.rnd_get_state(address()) for address in (helper.rnd_get_py_state_ptr, helper.rnd_get_np_state_ptr)]
+
+
+def _numba_moved(before: list[Any]) -> bool:
+    return bool(before) and _numba_states() != before

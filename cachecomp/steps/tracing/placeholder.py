@@ -10,6 +10,7 @@ import torch
 
 from cachecomp.steps.adapters.operations import ARITHMETIC, COMPARISONS, IN_PLACE, OPERATIONS
 from cachecomp.steps.constants import as_data
+from cachecomp.steps.rng_sources import has_seeded
 from cachecomp.steps.tracing.trace import Call, Trace, Value, current, end
 
 _LOOKS = "it looks at what its transform gives"
@@ -146,6 +147,8 @@ class Recorder:
         trace, given = current(), [*args, *named.values()]
         if bool(args) == bool(named):
             end("it calls its transform with no argument, or both by position and by keyword")
+        if has_seeded():
+            end("it seeds the generator that its transform draws from")
         inputs, memories = [], []
         for value in given:
             if type(value) is Placeholder:

@@ -1,0 +1,154 @@
+"""Finds the values that stored code reads and that a training loop may change: an epoch, a size, a seed."""
+
+import math
+import re
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from cachecomp.steps.code_names import CodeNames, methods_reached, names_in
+from cachecomp.steps.holdings import Holdings
+from cachecomp.steps.packages import release_of
+from cachecomp.steps.patches import ABSENT, Slot
+
+_EPOCH_VALUE = re.compile(r"_*((cur|curr|current|train|global)_)?epoch(_(id|idx|index|num|number))?", re.IGNORECASE)
+_EPOCH_METHOD = re.compile(r"_*(set|on|new|next|step|update|start|begin|end|advance)_(\w+_)?epoch(_\w+)?")
+_SEEDING = {"default_rng", "RandomState", "Random", "SeedSequence", "Generator", "seed", "manual_seed", "setRNGSeed"}
+_SEEDING |= {"seed_everything", "set_seed", "hash", "hashlib", "crc32"}
+_SMALL = 64  # Entries of a list or array that is compared on every read.
+
+
+def epoch_dependence(code: Holdings) -> str | None:
+    """Say how code that was followed by name depends on the epoch, if it does.
+
+    That is read from the code, since a schedule may change nothing before the hundredth epoch.
+    """
+    read = code.names.used | code.names.strings
+    for owner in code.objects:
+        for name, method in _own_methods(type(owner)):
+            if not _EPOCH_METHOD.fullmatch(name) or method in code.functions:
+                continue
+            if changed := _changed_by(type(owner), name) & read & _data_names(code):
+                return f"`{min(changed)}`, which {type(owner).__name__}.{name} changes"
+    for slot in code.slots:
+        if _EPOCH_VALUE.fullmatch(str(slot.name)) and type(slot.get()) is int and slot.name not in code.names.changed:
+            return f"`{slot.name}`"
+    for owner in code.objects:
+        if "current_epoch" in read and release_of(type(owner).__module__) and hasattr(type(owner), "current_epoch"):
+            return f"{type(owner).__name__}.current_epoch"
+    return None
+
+
+class Settings:
+    """Remembers the values that stored code reads and that a setter changes, or that it may make a seed from."""
+
+    def __init__(self, entry_points: Sequence[Any]) -> None:
+        code = Holdings(entry_points, by_name=True)
+        settable: set[str] = set()
+        for kind in set(map(type, code.objects)):
+            for name, method in _own_methods(kind):
+                if not name.startswith("_") and method not in code.functions:
+                    settable |= _changed_by(kind, name)
+        own = [names_in(function.__code__).used for function in code.functions if _is_own(function)]
+        seeds = any(not _SEEDING.isdisjoint(names) for names in own)
+        self._values: list[tuple[Slot, Any]] = []
+        for slot in code.slots:
+            value = slot.get()
+            if slot.name not in code.names.changed and not callable(value):
+                is_attribute = isinstance(slot.holder, type) or not _is_variable(slot)
+                if slot.name in settable or (seeds and is_attribute and _is_number(value)):
+                    self._values.append((slot, _comparable(value)))
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def changed(self) -> str | None:
+        """Name a value that is no longer what it was."""
+        for slot, before in self._values:
+            value = slot.get()
+            if value is not before and value is not ABSENT and _comparable(value) != before:
+                return str(slot.name)
+        return None
+
+
+def _is_own(function: types.FunctionType) -> bool:
+    return not release_of(function.__globals__.get("__name__"))
+
+
+def _is_variable(slot: Slot) -> bool:
+    """Tell whether it is a global or enclosing variable, whose name a script may well use again for something else."""
+    return not isinstance(slot.holder, dict) or "__builtins__" in slot.holder
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return math.prod(value.shape) == 1
+    return value is None or isinstance(value, int | float | np.number) or _is_shared(value)
+
+
+def _is_shared(value: Any) -> bool:
+    """Tell whether it is a `multiprocessing.Value`, through which persistent workers learn of a change."""
+    return type(value).__name__ == "Synchronized" or type(value).__module__ == "ctypes"
+
+
+class _Same:
+    """Equal to another for the very same object."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._value is self._value
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _comparable(value: Any) -> Any:
+    """Return something that stays equal for as long as the value does. Of a large one, it takes the first entries."""
+    if value is None or isinstance(value, int | float | str | bytes | np.number):
+        return value if value == value else "nan"
+    if _is_shared(value):
+        return getattr(value, "value", None)
+    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim <= 1:
+        return value.shape, repr(value.reshape(-1)[:_SMALL].tolist())
+    if isinstance(value, list | tuple):
+        return len(value), [entry if type(entry) in (int, str) else _Same(entry) for entry in value[:_SMALL]]
+    return _Same(value)
+
+
+def _own_methods(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
+    """Yield the methods of a class that the user wrote."""
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            if isinstance(member, staticmethod | classmethod):
+                member = member.__func__
+            if isinstance(member, types.FunctionType) and _is_own(member):
+                yield name, member
+
+
+def _changed_by(kind: type, name: str) -> frozenset[str]:
+    """Name what a method changes, itself or through the methods that it calls."""
+    names = _joined(names_in(method.__code__) for method in methods_reached(kind, [name]))
+    if names.used & {"shuffle", "seed", "manual_seed", "copy_", "sort"}:  # These change what they are given.
+        return names.changed | names.used
+    return names.changed
+
+
+def _data_names(code: Holdings) -> set[str]:
+    """Name the attributes and variables that the code reads, without its functions and modules."""
+    code_types = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, staticmethod, classmethod)
+    names = {slot.name for slot in code.slots if not isinstance(slot.get(), code_types)}
+    if any(_is_shared(slot.get()) for slot in code.slots):
+        names.add("value")
+    # A setter may also make an attribute that the code looks for with a default.
+    return names | (code.names.strings if code.names.used & {"getattr", "hasattr"} else set())
+
+
+def _joined(all_names: Iterable[CodeNames]) -> CodeNames:
+    joined = CodeNames()
+    for names in all_names:
+        joined = joined.joined(names)
+    return joined
