@@ -94,7 +94,7 @@ def _originals(job):
 def _distinct(job):
     """Each distinct sample as the source's own libraries give it, and how often it occurs."""
     if job.workload.data == "table":
-        return job.dataset().tensors, [1] * job.rows
+        return torch.load(job.source / "table.pt"), [1] * job.rows
     if job.workload.data == "floats":
         values = torch.from_numpy(np.load(job.source / "distinct.npy"))
         return [values], np.bincount(np.arange(job.rows) % len(values))

@@ -32,14 +32,15 @@ class Job:
         return transforms.Compose([getattr(transforms, name)(**arguments) for name, arguments in steps])
 
     def dataset(self, transform=None):
-        from torchvision.datasets import ImageFolder
-
         if self.workload.data == "table":
-            return torch.utils.data.TensorDataset(*torch.load(self.source / "table.pt"))
+            kind = Rows if self.workload.kind.startswith("program") else torch.utils.data.TensorDataset
+            return kind(*torch.load(self.source / "table.pt"))
         if self.workload.data.startswith("pixels"):
             pixels = np.load(self.source / "pixels.npy")
             which = labels(len(pixels), self.rows).tolist()
             return Pixels(pixels, which, which, transform)
+        from torchvision.datasets import ImageFolder
+
         return ImageFolder(self.source, transform)
 
     def stored(self):
@@ -66,6 +67,19 @@ class Job:
 def labels(distinct, rows):
     """Sources repeat a few distinct samples, sorted by class. A label says which one, so any batch can be checked."""
     return np.arange(rows) * distinct // rows
+
+
+class Rows(torch.utils.data.Dataset):
+    """Two tensors behind a class of one's own."""
+
+    def __init__(self, inputs, targets):
+        self.inputs, self.targets = inputs, targets
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        return self.inputs[index], self.targets[index]
 
 
 class Pixels(torch.utils.data.Dataset):

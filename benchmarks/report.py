@@ -10,7 +10,7 @@ from benchmarks.workloads import BATCH, OURS, WORKLOADS, rate
 
 _RIGHT = EXACT, ALIKE
 _LIMITS = ("memory", "disk")  # The contenders that only show what the hardware can do.
-_TIMED_IN_SECONDS = ("rebuild", "startup")
+_TIMED_IN_SECONDS = ("rebuild", "startup", "program", "program_again")
 _METHOD = f"""## Method
 
 - Batches of {BATCH}, shuffled. Each contender and setting runs in a fresh process; cachecomp runs at its defaults, and
@@ -32,6 +32,7 @@ _METHOD = f"""## Method
   pipelines the distribution of nine features of 1,024 samples (4,096 small ones). One bit makes a sample differ, as
   it does where a peer normalises by other arithmetic.
 - *First batch* counts from the end of `import torch`, with cachecomp's kernels compiled before. Builds exclude imports.
+- *A whole program* counts from having the dataset to the end of the tenth epoch. *With imports* adds those after torch.
 - *Memory* is the sampled peak of the whole process tree's anonymous and shared memory, torch's own included. The page
   cache, which the kernel can take back, is not counted: to stay warm, a store needs its size on disk there too.
 - *Pays off* is the epoch by which the build and the epochs so far have taken less time than loading on the fly.
@@ -117,7 +118,7 @@ def _summary_row(name, measured):
     """cachecomp's figure for a workload, and its ratios to the first epoch, each peer and the hardware's limit."""
     ours = measured[OURS]
     speed = (
-        f"{median(ours['seconds']):.2f} s" if WORKLOADS[name].kind in _TIMED_IN_SECONDS else f"{_round(rate(ours))}/s"
+        f"{median(ours['seconds']):.2g} s" if WORKLOADS[name].kind in _TIMED_IN_SECONDS else f"{_round(rate(ours))}/s"
     )
     if is_fault(OURS, ours):
         speed += ", wrong output"
@@ -176,6 +177,7 @@ def _cells(name, contender, measured):
         "First epoch": shown("first_epoch", lambda seconds: _round(record["rows"] / seconds)),
         "In a new process": shown("last_batch", lambda seconds: _round(record["rows"] / seconds)),
         "First batch": shown("first_batch", "{:.2f} s".format),
+        "With imports": shown("with_imports", "{:.2f} s".format),
         "Memory": shown("memory", _size),
         "Memory at a tenth of the rows": shown("memory_at_a_tenth", _size),
         "Disk": shown("disk", _size),
@@ -202,7 +204,7 @@ def _spread(record):
 def _speed(name, record):
     seconds = record["seconds"]
     if WORKLOADS[name].kind in _TIMED_IN_SECONDS:
-        return f"{median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})"
+        return f"{median(seconds):.2g} ({min(seconds):.2g} to {max(seconds):.2g})"
     return "{} ({} to {})".format(*map(_round, (rate(record), *_spread(record))))
 
 

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
 from benchmarks import checks, contenders, machine
 from benchmarks.job import Job
@@ -120,6 +121,26 @@ class Runner:
         trials = [self._trial("build", contender, job, store) for _ in range(self._repeats)]
         seconds = [trial["seconds"] for trial in trials]
         return built | trials[0] | {"seconds": seconds} | self._read_back(contender, job, store)
+
+    def program(self, contender, job, is_again=False):
+        """Time whole programs at the contender's best setting, each in a new process and with no cache yet."""
+
+        def attempt(setting, best=None):
+            store = self._scratch / "program" if is_again else self._empty("program")
+            return self._trial("program", contender, job, store, setting)
+
+        self._empty("program")
+        attempt(self._settings(contender, job)[0])  # Compiles the kernels, and leaves a cache.
+        record = _best(self._settings(contender, job), attempt)
+        others = [attempt(record["setting"]) for _ in range(2 * self._repeats - 2)]
+        record["with_imports"] = median(trial["with_imports"] for trial in (record, *others))
+        record["seconds"] += [trial["seconds"][0] for trial in others]
+        judged = _judged(job, record.pop("summary"))
+        return record | judged
+
+    def program_again(self, contender, job):
+        """Time whole programs that find the cache of an earlier run."""
+        return self.program(contender, job, is_again=True)
 
     def startup(self, contender, job):
         """Time a new process up to its first batch, and `cachecomp --help`."""

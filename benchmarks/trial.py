@@ -11,6 +11,7 @@ from statistics import median
 from benchmarks import contenders, machine
 from benchmarks.checks import Summary
 from benchmarks.job import Job  # Imports torch, which no clock below counts.
+from benchmarks.workloads import PROGRAM_EPOCHS
 
 _HOPELESS = 0.75  # A setting below this share of the best one's rate gets no further epochs.
 _FIRST_EPOCHS = 3  # Each after opening the store anew; slow contenders get fewer.
@@ -24,6 +25,20 @@ def build(contender, job, store, setting):
     started = time.perf_counter()
     module.build(job, store, **setting)
     return {"seconds": time.perf_counter() - started}
+
+
+def program(contender, job, store, setting):
+    """Time all that a training script would do from having its dataset on; then run an epoch that is checked."""
+    dataset, before_imports = job.dataset(), time.perf_counter()
+    module = contenders.module(contender)
+    getattr(module, "preload", lambda: None)()
+    started = time.perf_counter()
+    loader = module.program(dataset, store, **setting)
+    for _ in range(PROGRAM_EPOCHS):
+        _epoch(loader, job.rows, None)
+    ended = time.perf_counter()
+    times = {"seconds": [ended - started], "with_imports": ended - before_imports}
+    return times | {"rows": job.rows * PROGRAM_EPOCHS, "summary": _checked(loader, job, ended, None)["summary"]}
 
 
 def warm_up(contender, job, store, setting):
@@ -104,6 +119,6 @@ def _epoch(loader, rows, longest):
 if __name__ == "__main__":
     request = json.loads(sys.argv[1])
     name, rows, sources = request.pop("job")
-    action = {"build": build, "warm_up": warm_up, "load": load}[request.pop("action")]
+    action = {"build": build, "warm_up": warm_up, "load": load, "program": program}[request.pop("action")]
     result = action(job=Job(name, rows, Path(sources)), store=Path(request.pop("store")), **request)
     Path(sys.argv[2]).write_text(json.dumps(result))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 
 BATCH = 256
+PROGRAM_EPOCHS = 10
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 OURS, BASELINE = "cachecomp", "baseline"
 
@@ -85,6 +86,12 @@ WORKLOADS = {
     "table": Workload(
         "two int64 and a label; source in memory", "load", "table", 50_000,
         ("torch", "loop")),
+    "tiny-rows": Workload(
+        "a whole program: `table`'s rows from a Dataset class of one's own, built and read for ten epochs",
+        "program", "table", 50_000, ("torch",)),
+    "tiny-rows-again": Workload(
+        "the second run of `tiny-rows`, which finds its cache up to date", "program_again", "table", 50_000,
+        ("torch",)),
     "text": Workload(
         "reviews as 128 WordPiece tokens and a mask", "load", "text", 100_000,
         ("torch",), fly_rows=25_600),

@@ -3,6 +3,7 @@
 - `settings(workload)`: the keyword arguments worth trying, the likeliest winner first;
 - `loader(job, store, **setting)`: something that gives a shuffled epoch each time it is iterated, the label last;
 - if it keeps a copy of the data, `build_settings()` and `build(job, store, **setting)`;
+- for the workloads that are whole programs, `program(dataset, store, **setting)`, which gives a loader too;
 - `IS_LIMIT`, if it only shows what the hardware can do, and has no output to check.
 """
 

@@ -15,6 +15,10 @@ def settings(workload):
 
 def loader(job, store, workers):
     dataset, collate = _tokenising(job) if job.workload.data == "text" else (job.dataset(job.transform()), None)
+    return program(dataset, store, workers, collate)
+
+
+def program(dataset, store, workers, collate=None):
     return torch.utils.data.DataLoader(
         dataset, BATCH, shuffle=True, num_workers=workers, collate_fn=collate, persistent_workers=workers > 0
     )

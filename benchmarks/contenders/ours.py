@@ -14,7 +14,7 @@ def build_settings():
 
 
 def preload():
-    return cachecomp.build  # Imported on first use.
+    return cachecomp.build, cachecomp.DataLoader  # Imported on first use.
 
 
 def build(job, store):
@@ -27,6 +27,10 @@ def build(job, store):
         recipe = recipe.replace(name, str(job.source / name))
     (store / "recipe.yaml").write_text(recipe)
     cachecomp.build(store / "recipe.yaml")
+
+
+def program(dataset, store):
+    return cachecomp.DataLoader(cachecomp.build(dataset, store / "cache" / "train"), BATCH, shuffle=True)
 
 
 def settings(workload):
