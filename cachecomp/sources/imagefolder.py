@@ -1,13 +1,13 @@
 """A folder of images as a source: listed from a recipe, or taken from a torchvision ImageFolder."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.utils import data
-from torchvision.datasets import folder
 
 from cachecomp.kernels.ops import Ints
 from cachecomp.sources.images.field import ImageFiles
@@ -84,7 +84,10 @@ def from_object(dataset: Any) -> Source | None:
 
     Returns None for any other dataset.
     """
-    samples, folders = _samples_and_folders(dataset)
+    folder = sys.modules.get("torchvision.datasets.folder")  # Importing it takes a second.
+    if folder is None:
+        return None
+    samples, folders = _samples_and_folders(dataset, folder.DatasetFolder)
     ways = [(part.loader, part.transform, part.target_transform) for part in folders]
     if not samples or (len(ways) > 1 and len({fingerprint(way) for way in ways}) > 1):
         return None
@@ -110,17 +113,17 @@ def from_object(dataset: Any) -> Source | None:
     return source
 
 
-def _samples_and_folders(dataset: Any) -> tuple[list[Any], list[Any]]:
+def _samples_and_folders(dataset: Any, base: type) -> tuple[list[Any], list[Any]]:
     """The (path, label) pairs and the DatasetFolders under a dataset. Both are empty if anything else is under it."""
     kind = type(dataset)
-    if all(getattr(kind, name, None) is getattr(folder.DatasetFolder, name, None) for name in _METHODS):
+    if all(getattr(kind, name, None) is getattr(base, name, None) for name in _METHODS):
         return list(dataset.samples), [dataset]
     if kind is data.Subset:
-        samples, folders = _samples_and_folders(dataset.dataset)
+        samples, folders = _samples_and_folders(dataset.dataset, base)
         if folders:
             return [samples[index] for index in dataset.indices], folders
     if kind is data.ConcatDataset:
-        parts = [_samples_and_folders(part) for part in dataset.datasets]
+        parts = [_samples_and_folders(part, base) for part in dataset.datasets]
         if all(folders for _, folders in parts):
             return [pair for pairs, _ in parts for pair in pairs], [one for _, folders in parts for one in folders]
     return [], []

@@ -28,8 +28,8 @@ def infer_schema(example: Any, split: SplitDataset) -> Schema:
         pipelines = [main, *pipelines]
     marked = []
     for pipeline in pipelines:
-        takes_image = len(pipeline.members) == 1 or pipeline.keywords == main.keywords != ()
-        is_another_view = takes_image and pipeline.members[0] in images and _are_alike(pipeline, main)
+        takes_image = len(pipeline.members) == 1 or (pipeline.members and pipeline.keywords == main.keywords != ())
+        is_another_view = bool(takes_image) and pipeline.members[0] in images and _are_alike(pipeline, main)
         marked.append(dataclasses.replace(pipeline, primary=pipeline is main or is_another_view))
 
     resizable = {pipeline.members[0] for pipeline in marked if pipeline.primary and len(pipeline.members) == 1}

@@ -53,6 +53,12 @@ def test_albumentations_with_boxes_in_a_target(tmp_path):
     assert_same_outcomes(cachecomp.build(dataset := Made(make, transform=steps), tmp_path), dataset)
 
 
+def test_albumentations_on_a_sample_that_is_only_an_image(tmp_path):
+    steps = A.Compose([A.HorizontalFlip(), ToTensorV2()])
+    dataset = Made(lambda self, n: self.steps[0](image=pixels(n, 9, 9, 3))["image"], steps=[steps])
+    assert_same_outcomes(cachecomp.build(dataset, tmp_path), dataset)
+
+
 def test_a_lambda_around_albumentations(photos, tmp_path):
     steps = A.Compose([A.Resize(16, 16), A.HorizontalFlip(), ToTensorV2()])
     dataset = ImageFolder(photos, lambda image: steps(image=np.array(image))["image"])

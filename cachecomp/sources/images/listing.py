@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from torchvision.datasets import folder
 
 from cachecomp.errors import CacheError, suggest
 from cachecomp.kernels.ops import Ints
@@ -45,6 +44,8 @@ class Listing:
     @staticmethod
     def of(root: Path, classes: Sequence[str] | None) -> "Listing":
         """List the files of the class folders, or of all of `root`, as torchvision does but without hidden ones."""
+        from torchvision.datasets import folder  # It takes a second, which other sources are spared.
+
         hidden_folders = {name for name in _subfolders(root) if _is_hidden(name)}
         hidden_files, start = [], len(os.path.join(root, ""))
 
