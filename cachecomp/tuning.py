@@ -14,6 +14,12 @@ PENDING_ROW_BYTES = 128 << 10  # Writing and hashing each small row by itself wo
 FILES_HASHED_AT_ONCE = 256
 THREADED_HASH_BYTES = 32 << 10  # Threads that hash smaller files only fight for the GIL.
 
+# Building: what is read to tell whether it has changed.
+HASHED_FILE_BYTES = 8 << 30  # A larger file that a dataset reads goes by its size and times, so touching it rebuilds.
+HASHED_MAP_BYTES = 256 << 20  # A larger table or writable array that is mapped from a file goes by that file.
+NAMED_FOLDER_FILES = 20_000  # A folder that a dataset names is searched for up to this many files,
+NAMED_FOLDER_FILES_PER_ROW = 50  # and this many more for each sample.
+
 # Building: how many rows are made beforehand.
 SPOT_CHECK_ROWS = 3  # Of those that look up to date.
 SPOT_CHECK_SECONDS = 1.0  # After which no further row is begun.

@@ -3,23 +3,26 @@
 import dataclasses
 import os
 import sys
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, overload
 
 from cachecomp.cache import Cache
-from cachecomp.compiler.build import Request, build_splits, working_output
+from cachecomp.compiler.build import Built, Request, build_splits, working_output
+from cachecomp.compiler.declared import declared_paths
 from cachecomp.compiler.execute import Say
 from cachecomp.compiler.options import BuildOptions
 from cachecomp.compiler.plan import check_plan, plan
 from cachecomp.compiler.probe import probe
+from cachecomp.compiler.recorder import Recorder, hooks
 from cachecomp.compiler.report import plan_lines
 from cachecomp.compiler.scan import scan
 from cachecomp.errors import CacheError
 from cachecomp.recipe.recipe import Recipe
 from cachecomp.recipe.sources import RecipeSources
 from cachecomp.sources.dataset import from_dataset
-from cachecomp.sources.source import OnError
+from cachecomp.sources.source import OnError, Source
 from cachecomp.steps import rng
 from cachecomp.store.location import location
 from cachecomp.store.manifest import Compression, Format
@@ -48,6 +51,7 @@ def build(
     executor: Executor | None = None,
     force: bool = False,
     compression: Compression | None = None,
+    depends_on: AnyPath | Iterable[AnyPath] = (),
 ) -> Cache: ...
 
 
@@ -64,18 +68,23 @@ def build(
     executor: Executor | None = None,
     force: bool = False,
     compression: Compression | None = None,
+    depends_on: AnyPath | Iterable[AnyPath] = (),
 ) -> Cache | dict[str, Cache]:
     """Compile a dataset into `output`, or each split of a recipe file. Only what is stale is built.
 
     - `transform`: steps after the dataset's own, on the image; `{key: transform}` names another member.
     - `max_short_side`: lossy, to save disk. Larger images are shrunk first, keeping their aspect.
     - `on_error`: "skip" leaves out and records samples whose content cannot be loaded.
-    - `version`: stands for the data of a dataset with its own `__getitem__`, which is otherwise rebuilt each time.
+    - `depends_on`: files and folders that the dataset or its steps read, and that a build cannot find by itself.
+    - `version`: vouches for what cannot be seen, such as a service. It adds to the identity, and replaces none of it.
     - `workers`, `executor`: how many cores to use, or a `concurrent.futures.Executor` to run the shards on.
     - `compression`: "zstd", with format "zarr". Like a cache at a URL, it is read from a plain local copy.
     - `force`: allow a rebuild that loses more than half of the samples.
     """
-    options = BuildOptions(transform, format, max_short_side, on_error, version, workers, executor, force, compression)
+    paths = declared_paths(depends_on)
+    options = BuildOptions(
+        transform, format, max_short_side, on_error, version, workers, executor, force, compression, paths
+    )
     if isinstance(dataset, str | os.PathLike):
         if output is not None or options != BuildOptions(workers=workers, executor=executor, force=force):
             raise CacheError(
@@ -86,15 +95,15 @@ def build(
     if output is None:
         raise CacheError("build(dataset, output) needs the folder to write the cache to.")
     with rng.kept():
-        request = Request(from_dataset(dataset, version), location(output), options)
-        return build_splits([request], _to_stderr)[0].cache
+        request = Request(_open_dataset(dataset, options), location(output), options)
+        return _build([request], _to_stderr)[0].cache
 
 
 def build_recipe(path: AnyPath, base: BuildOptions, say: Say) -> dict[str, Cache]:
     """Build all splits of a recipe as one set."""
     with rng.kept():
         requests = recipe_requests(Recipe(path), base)
-        built = build_splits(list(requests.values()), say, is_recipe=True)
+        built = _build(list(requests.values()), say, is_recipe=True)
     return {name: split.cache for name, split in zip(requests, built, strict=True)}
 
 
@@ -125,10 +134,29 @@ def recipe_requests(recipe: Recipe, base: BuildOptions) -> dict[str, Request]:
             max_short_side=split.max_short_side,
             on_error=split.on_error,
             version=split.version,
+            depends_on=recipe.depends_on(name),
             try_live_steps=True,
+            arguments=split.args,
+            recorder=Recorder(),
         )
-        requests[name] = Request(sources.open(name), recipe.location(name), options)
+        source = _open_dataset(sources.dataset(name), options) if split.dataset else sources.open(name)
+        requests[name] = Request(source, recipe.location(name), options)
     return requests
+
+
+def _open_dataset(dataset: Any, options: BuildOptions) -> Source:
+    """Make a dataset's source. That reads a few samples, for which it may open files that it never opens again."""
+    options.recorder.is_recording = True  # Its threads may read ahead at any time.
+    with hooks:
+        return options.recorder.call(from_dataset, dataset, options.version, own_path=0)
+
+
+def _build(requests: list[Request], say: Say, is_recipe: bool = False) -> list[Built]:
+    try:
+        return build_splits(requests, say, is_recipe)
+    finally:
+        for request in requests:
+            request.options.recorder.is_recording = False
 
 
 def _to_stderr(text: str) -> None:

@@ -159,8 +159,7 @@ class SampleEncoder:
         try:
             if recorder is None:
                 return next(reading)
-            # A dataset, whose items are indices, has its files covered by its `version`.
-            return recorder.call(reading.__next__, files=isinstance(item, str), own_path=item)
+            return recorder.call(reading.__next__, own_path=item)
         except CacheError as error:
             raise type(error)(f"{name_of(item)}: {error}") from error.__cause__
         except Exception as error:

@@ -10,9 +10,10 @@ from typing import Never
 import numpy as np
 from tqdm import tqdm
 
-from cachecomp.compiler.dependencies import Dependency
+from cachecomp.compiler.dependencies import STAGED_NOTE, Dependency, save_note
 from cachecomp.compiler.environment import Environment
 from cachecomp.compiler.executors import ExecutorKind, run_tasks
+from cachecomp.compiler.named import named_by
 from cachecomp.compiler.plan import BuildPlan, require_rows
 from cachecomp.compiler.probe import wanted_rows
 from cachecomp.compiler.recorder import Recorder
@@ -52,6 +53,8 @@ class BuildResult:
 def execute(plan: BuildPlan, say: Say) -> BuildResult:
     """Make the indexed fields, then the streamed ones."""
     _clear_staging(plan)
+    shared = _shared_dependencies(plan)
+    save_note(plan.snapshot.output.staging / STAGED_NOTE, shared)
     runs = {name: _FieldRun(plan, name, say) for name in plan.fields}
     wanted, label = plan.probe.wanted, Path(plan.snapshot.where).name
     while sum(run.run_tasks(label) for run in runs.values()):
@@ -64,7 +67,17 @@ def execute(plan: BuildPlan, say: Say) -> BuildResult:
     indexed = {name: run.result() for name, run in runs.items()}
     recorder = Recorder()
     streamed = _streamed(plan, wanted, recorder)
-    return BuildResult(indexed, streamed, wanted, _dependencies(plan, indexed, recorder))
+    return BuildResult(indexed, streamed, wanted, _dependencies(plan, indexed, [*shared, *recorder.dependencies]))
+
+
+def _shared_dependencies(plan: BuildPlan) -> list[Dependency]:
+    """What any row may rest on: what the code has read so far and may have kept, and the files that it names."""
+    snapshot = plan.snapshot
+    shared = {*snapshot.staged_dependencies, *plan.probe.dependencies}
+    if snapshot.graph:
+        recorder = snapshot.options.recorder
+        shared |= recorder.dependencies | named_by(snapshot.graph, plan.rows, recorder.written)
+    return list(shared)
 
 
 class _FieldRun:
@@ -81,7 +94,7 @@ class _FieldRun:
             format=snapshot.options.format,
             staging=snapshot.output.staging,
             environment=environment,
-            dependencies=plan.probe.dependencies,
+            dependencies=frozenset(read for read in plan.probe.dependencies if read.kind == "variable"),
         )
         self.keys = self._field.keys._replace(keys=self._field.keys.keys.copy())
         self.faults = dict(probed.faults)
@@ -142,7 +155,7 @@ def _clear_staging(plan: BuildPlan) -> None:
     """Remove from the staging folder all but the groups that this build can resume from."""
     staging = plan.snapshot.output.staging
     staging.mkdir(exist_ok=True)
-    useful = {group.id for field in plan.fields.values() for group in field.schedule.reusable.groups}
+    useful = {group.id for field in plan.fields.values() for group in field.schedule.reusable.groups} | {STAGED_NOTE}
     useful |= {group.id for field in plan.snapshot.fields.values() for group in field.staged if not group.files}
     for entry in staging.iterdir():
         if entry.name in useful:
@@ -167,12 +180,14 @@ def _streamed(plan: BuildPlan, wanted: Ints | None, recorder: Recorder) -> dict[
         return write_streamed(snapshot, None, recorder, bar.update)
 
 
-def _dependencies(plan: BuildPlan, indexed: Mapping[str, FieldResult], recorder: Recorder) -> list[Dependency]:
+def _dependencies(plan: BuildPlan, indexed: Mapping[str, FieldResult], shared: list[Dependency]) -> list[Dependency]:
     groups = [group for field in indexed.values() for group in field.groups]
     read: list[Dependency] = []
     if plan.keeps_streamed_fields or any(group.has_published_rows for group in groups):
         read += plan.snapshot.dependencies
-    read += [*plan.probe.dependencies, *recorder.dependencies]
+    read += shared
+    if plan.snapshot.graph:
+        read += plan.snapshot.options.recorder.dependencies
     read += [dependency for group in groups for dependency in group.dependencies]
     # Of two that differ only in their signature, the later is the one that will match.
     return list({(dependency.kind, dependency.name, dependency.digest): dependency for dependency in read}.values())

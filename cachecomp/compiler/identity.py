@@ -13,6 +13,7 @@ from cachecomp.compiler.options import BuildOptions
 from cachecomp.compiler.toolchain import Toolchain
 from cachecomp.sources.keys import Keys, digest, digest_of_paths
 from cachecomp.sources.source import IndexedSource, Schema, Source
+from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.manifest import Manifest
 
@@ -33,11 +34,15 @@ class StaleReason(enum.StrEnum):
     FILES = "files"
     PATHS = "paths"
     ROOT = "root"
+    DEPENDS_ON = "depends_on"
+    ARGUMENTS = "arguments"
     NONCE = "nonce"  # A random number that stands for data which the source cannot account for.
+    MEMO = "memo"  # Names the one object that the rows are right for, since it holds what its files used to say.
 
     FORMAT_VERSION = "format_version"
     OPAQUE_CODE = "opaque_code"
     DEPENDENCIES = "dependencies"
+    UNSEEN = "unseen"  # The dataset gets data where no build can watch it.
     ROWS = "rows"  # A row that was made again came out otherwise.
     SKIPPED = "skipped"  # A skipped row loads now.
     CHECKSUM = "checksum"
@@ -66,6 +71,8 @@ def build_identity(
         StaleReason.PILLOW_SETUP: toolchain.pillow_setup,
         StaleReason.PILLOW_LIMITS: json.dumps(toolchain.leniency),
     }
+    if options.arguments:
+        identity[StaleReason.ARGUMENTS] = fingerprint(options.arguments)
     if files := [field for field in source.indexed.values() if field.paths]:
         identity[StaleReason.LOADER] = digest([field.fingerprint() for field in files])
         identity[StaleReason.PATHS] = digest([digest_of_paths(field.paths or ()) for field in files])

@@ -1,9 +1,11 @@
 """The options of a build."""
 
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, get_args
 
+from cachecomp.compiler.recorder import Recorder
 from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.source import OnError
 from cachecomp.store.manifest import Compression, Format
@@ -22,7 +24,11 @@ class BuildOptions:
     executor: Executor | None = None
     force: bool = False
     compression: Compression | None = None
+    depends_on: Sequence[str] = ()
     try_live_steps: bool = False  # A recipe's steps have never run before; a dataset's have.
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # A recipe's `args` for the dataset.
+    # It records what a dataset reads outside the tasks, from when its source is opened.
+    recorder: Recorder = field(default_factory=Recorder, compare=False)
 
     def __post_init__(self) -> None:
         for name, choices in (("format", get_args(Format)), ("on_error", get_args(OnError))):

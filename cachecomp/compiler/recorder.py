@@ -1,8 +1,9 @@
-"""Records the files, folders and environment variables that the user's code reads in Python."""
+"""Records the files, folders and environment variables that the user's code reads."""
 
 import contextlib
 import contextvars
 import functools
+import glob
 import importlib.util
 import os
 import sys
@@ -12,13 +13,39 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from cachecomp.compiler.dependencies import ALL_VARIABLES, MISSING, Dependency, Kind, observe, of_variable
+from cachecomp.compiler.dependencies import (
+    ALL_VARIABLES,
+    MISSING,
+    SOCKET,
+    SUBPROCESS,
+    Dependency,
+    Kind,
+    observe,
+    of_variable,
+)
+from cachecomp.compiler.folders import is_within_cache
+from cachecomp.sources.graph.readers import NATIVE_READERS
 from cachecomp.steps.packages import is_installed
 
 Result = TypeVar("Result")
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
-# Python reads source files and lists folders here to print a warning or to find a module, not to make a sample.
-_PYTHONS_OWN = ("linecache", "inspect", "importlib.metadata")
+# These read to print a warning, to log, to find a module or to identify code, not to make a sample.
+_INCIDENTAL: tuple[str, ...] = (
+    "linecache.",
+    "inspect.",
+    "importlib.metadata",
+    "logging.",
+    "platform.",
+    "ctypes.util",
+    "numba.core.caching",
+)
+_INCIDENTAL += ("cachecomp.sources.object_graph", "cachecomp.steps.fingerprint", "cachecomp.steps.packages")
+# These go through the environment to find a proxy or a program, or to hand it on.
+_PASSING_VARIABLES = ("subprocess.", "urllib.request.", "requests.")
+_UNSEEN_EVENTS = dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg", "http.client.send"), SOCKET)
+_UNSEEN_EVENTS |= dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork"), SUBPROCESS)
+_EVENTS = {"open", "os.listdir", "os.scandir", "sqlite3.connect", *_UNSEEN_EVENTS}
+_EVENTS |= {"glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"}
 _active: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("recorder", default=None)
 
 
@@ -31,29 +58,54 @@ class Recorder:
         self._found: dict[tuple[Kind, str], Dependency] = {}
         self._written: set[str] = set()
         self.is_recording = False
-        self._files = False
-        self._own_path: Any = None
+        self._item: Any = None
 
-    def call(self, function: Callable[..., Result], *args: Any, files: bool = True, own_path: Any = None) -> Result:
-        """Call a function and record its reads. `own_path` is the row's own file, which has a key already."""
-        self._files, self._own_path = files, own_path
-        token, self.is_recording = _active.set(self), True
+    def call(self, function: Callable[..., Result], *args: Any, own_path: Any = None) -> Result:
+        """Call a function and record its reads.
+
+        `own_path` is the row that it loads: a file, which has a key already, or the index of a dataset's sample.
+        """
+        self._item = own_path
+        token, was_recording, self.is_recording = _active.set(self), self.is_recording, True
         try:
             return function(*args)
         finally:
-            self.is_recording = False
+            self.is_recording = was_recording
             _active.reset(token)
+
+    def iterate(self, partitions: Iterator[Result]) -> Iterator[Result]:
+        """Go through an iterable dataset's partitions, and record what it reads for each."""
+        while True:
+            with hooks:
+                partition = self.call(next, partitions, None, own_path=0)
+            if partition is None:
+                return
+            yield partition
 
     @property
     def dependencies(self) -> set[Dependency]:
         """All that was read, without the code's own logs and temporary files."""
-        return {dependency for dependency in self._found.values() if not self._is_own_output(dependency)}
+        return {dependency for dependency in list(self._found.values()) if self._counts(dependency)}
 
-    def _is_own_output(self, dependency: Dependency) -> bool:
-        if dependency.kind == "variable":
+    @property
+    def written(self) -> frozenset[str]:
+        """The absolute paths of the files that were written."""
+        return frozenset(self._written)
+
+    def _counts(self, dependency: Dependency) -> bool:
+        kind, name, digest, _ = dependency
+        if kind in ("variable", "unseen", "glob"):
+            return True
+        if kind == "entry" and ("file", name) in self._found:
             return False
-        is_gone = dependency.digest != MISSING and not os.path.exists(dependency.name)
-        return is_gone or os.path.abspath(dependency.name) in self._written
+        is_gone = digest != MISSING and not os.path.exists(name)
+        return not is_gone and not (self._written and os.path.abspath(name) in self._written)
+
+    def note_unseen(self, way: str) -> None:
+        """Record that a dataset uses a socket or a subprocess. A loader or a step is known by the row that it gets."""
+        name = f"it uses a {way}"
+        if isinstance(self._item, int) and ("unseen", name) not in self._found and not _is_incidental("unseen"):
+            self._found["unseen", name] = observe("unseen", name, way)
 
     def note_variable(self, name: str) -> None:
         """Record that an environment variable was looked up."""
@@ -67,7 +119,7 @@ class Recorder:
 
     def note_path(self, kind: Kind, path: Any, writes: bool = False) -> None:
         """Record that a path was read, listed, looked at or written."""
-        if not self._files or not isinstance(path, str | bytes | os.PathLike):  # It may be a descriptor.
+        if not isinstance(path, str | bytes | os.PathLike):  # It may be a descriptor.
             return
         name = os.fsdecode(path)
         if writes:
@@ -76,19 +128,21 @@ class Recorder:
         if name.endswith(".pyc"):
             with contextlib.suppress(ValueError):
                 name = importlib.util.source_from_cache(name)
-        if name == self._own_path or (kind, name) in self._found or name.startswith(_SYSTEM_FOLDERS):
+        if name == self._item or (kind, name) in self._found or name.startswith(_SYSTEM_FOLDERS):
             return
         if is_installed(name) and (kind != "file" or name.endswith(".py")):  # A package's version stands for its code.
             return
         with _paused():
+            if kind == "folder" and is_within_cache(name):
+                return
             if not self._is_own_path(kind, name) and not _is_incidental(kind):
                 self._found[kind, name] = observe(kind, name)
 
     def _is_own_path(self, kind: Kind, name: str) -> bool:
         """Whether it is another spelling of the row's own file, or a folder that resolving its path looks at."""
-        if not isinstance(self._own_path, str):
+        if not isinstance(self._item, str):
             return False
-        own, other = os.path.realpath(self._own_path), os.path.realpath(name)
+        own, other = os.path.realpath(self._item), os.path.realpath(name)
         return own == other or (kind == "entry" and own.startswith(os.path.join(other, "")))
 
 
@@ -107,8 +161,14 @@ def _is_incidental(kind: Kind) -> bool:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code is Recorder.call.__code__:
             break
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_PYTHONS_OWN) or (module.startswith("importlib._bootstrap") and kind == "folder"):
+        module = f"{frame.f_globals.get('__name__')}."
+        if module.startswith(_INCIDENTAL) or (module.startswith("importlib._bootstrap") and kind == "folder"):
+            return True
+        if kind == "variable" and module.startswith(_PASSING_VARIABLES):
+            return True
+        # The matches of a pattern are recorded instead, so that other files in its folders do not count.
+        is_glob = module == "glob." or (module.startswith("pathlib.") and frame.f_code.co_name in ("glob", "rglob"))
+        if is_glob and kind in ("folder", "entry"):
             return True
         if frame.f_code.co_name == "<module>":
             return is_installed(frame.f_code.co_filename) or module.startswith("cachecomp.")
@@ -121,15 +181,39 @@ def _current() -> Recorder | None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in ("open", "os.listdir", "os.scandir", "sqlite3.connect") and (recorder := _current()):
+    if event in _EVENTS and (recorder := _current()):
         if event == "open":
             recorder.note_path("file", args[0], writes=bool(args[2] & (os.O_WRONLY | os.O_CREAT)))
         elif event == "sqlite3.connect":
             database = os.fsdecode(args[0]).removeprefix("file:").partition("?")[0]
             for path in (database, f"{database}-wal"):
                 recorder.note_path("file", path)
-        else:
+        elif event in _UNSEEN_EVENTS:
+            recorder.note_unseen(_UNSEEN_EVENTS[event])
+        elif event.startswith("os."):
             recorder.note_path("folder", args[0] or ".")
+        else:
+            recorder.note_path("glob", _pattern(event, args))
+
+
+def _pattern(event: str, args: tuple[Any, ...]) -> str:
+    """The pattern of a call of `glob` or `rglob`, with the folder that it starts from."""
+    folder, pattern = (args[2] or "", args[0]) if event == "glob.glob/2" else args[:2]
+    depth = "**" if event.endswith("rglob") else ""
+    return os.path.join(glob.escape(os.fsdecode(folder)), depth, os.fsdecode(pattern))
+
+
+def _recording_reader(read: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a library's function that opens a file natively. The path comes first, and any mode next."""
+
+    def recording(*args: Any, **options: Any) -> Any:
+        if recorder := _current():
+            texts = [value for value in (*args, *options.values()) if isinstance(value, str | os.PathLike)]
+            if texts:
+                recorder.note_path("file", texts[0], writes=any(mode in ("w", "w-", "x") for mode in texts[1:]))
+        return read(*args, **options)
+
+    return recording
 
 
 def _recording_stat(stat: Callable[..., Any]) -> Callable[..., Any]:
@@ -203,30 +287,42 @@ _WRAPPED: tuple[tuple[Any, str, Callable[[Any], Any]], ...] = (
 )
 
 
+def _native_readers() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
+    """Those of the libraries that are imported, in the form of `_WRAPPED`."""
+    for module, paths in NATIVE_READERS.items():
+        for path in paths if module in sys.modules else ():
+            *way, name = path.split(".")
+            with contextlib.suppress(AttributeError):  # Not every release has each.
+                holder = functools.reduce(getattr, way, sys.modules[module])
+                getattr(holder, name)
+                yield holder, name, _recording_reader
+
+
 class _Hooks:
     """Lets recorders see reads, for as long as any thread is inside it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._originals: list[Any] = []
+        self._audits = False
+        self._originals: list[tuple[Any, str, Any]] = []
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._originals:  # An audit hook cannot be removed, so it is added once, and only when needed.
+            if not self._audits:  # An audit hook cannot be removed, so it is added once, and only when needed.
                 sys.addaudithook(_audit)
+                self._audits = True
             if not self._users:
-                self._originals = [getattr(holder, name) for holder, name, _ in _WRAPPED]
-                for (holder, name, wrap), original in zip(_WRAPPED, self._originals, strict=True):
+                for holder, name, wrap in (*_WRAPPED, *_native_readers()):
+                    self._originals.append((holder, name, original := getattr(holder, name)))
                     setattr(holder, name, functools.wraps(original)(wrap(original)))
             self._users += 1
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users:
-                for (holder, name, _), original in zip(_WRAPPED, self._originals, strict=True):
-                    setattr(holder, name, original)
+            while self._originals and not self._users:
+                setattr(*self._originals.pop())
 
 
 hooks = _Hooks()

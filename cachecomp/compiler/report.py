@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from cachecomp.compiler.declared import unaccounted
 from cachecomp.compiler.forecast import forecast, forecast_of_built, probed_types
 from cachecomp.compiler.identity import Change, StaleReason
 from cachecomp.compiler.plan import BuildPlan
@@ -16,10 +17,15 @@ from cachecomp.text import counted, duration, shape_text, size_text
 _MOST_DAMAGED, _MOST_SKIPPED = 10, 5  # Lines.
 # The words for a change, where they are more than its key with "the" before it.
 _CHANGES = {
+    "arguments": "the split's args",
     "checksum": "a shard, on the disk",
-    "dependencies": "what the cached steps or the loader read",
+    "dataset": "the dataset's code or attributes",
+    "dependencies": "what the dataset, the loader or the cached steps read",
+    "depends_on": "what depends_on lists",
     "fit_classes": "the classes of the fit split",
     "fit_split": "the split that the fields are fitted on",
+    "memo": "what the dataset has kept in memory",
+    "nonce": "what accounts for the dataset",
     "opaque_code": "perhaps your code, which cannot be looked into and so is run again each time",
     "own_code": "your code, or what it reaches",
     "packages": "the installed packages",
@@ -119,9 +125,13 @@ def _change_lines(plan: BuildPlan) -> Iterator[str]:
     if StaleReason.CACHED_STEPS in changes:  # These follow from that.
         for reason in (StaleReason.LIVE_STEPS, StaleReason.PACKAGES, StaleReason.OWN_CODE):
             changes.pop(reason, None)
-    if StaleReason.NONCE in changes:
-        yield "  changed cannot be told for a dataset with its own code (pass version= to say when it changes)"
-    elif changes:
+    unseen = unaccounted(plan.snapshot.graph, plan.probe.dependencies, plan.snapshot.options)
+    if StaleReason.UNSEEN in changes:
+        unseen = changes.pop(StaleReason.UNSEEN).example
+    if unseen:
+        yield f"  always  rebuilt, since no build can tell when the dataset changes: {unseen}"
+        changes.pop(StaleReason.NONCE, None)
+    if changes:
         yield f"  changed {', '.join(map(_change_text, changes.values()))}"
     for path in sorted(plan.snapshot.damaged)[:_MOST_DAMAGED]:
         yield f"  damaged {path}"

@@ -2,12 +2,13 @@
 
 import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from cachecomp.compiler import dependencies
-from cachecomp.compiler.dependencies import Dependency
+from cachecomp.compiler.declared import digest_of_declared, unaccounted
+from cachecomp.compiler.dependencies import MISSING, STAGED_NOTE, Dependency, FileHashes
 from cachecomp.compiler.encode import SampleEncoder
 from cachecomp.compiler.identity import (
     Change,
@@ -24,6 +25,7 @@ from cachecomp.compiler.reuse import published_groups
 from cachecomp.compiler.shard_group import ShardGroup, staged_groups
 from cachecomp.compiler.toolchain import Toolchain, combined, is_as_lenient, toolchain_of
 from cachecomp.sources.keys import KnownKeys, RowKeys, as_keys, digest
+from cachecomp.sources.object_graph import ObjectGraph
 from cachecomp.sources.source import IndexedSource, Source
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store import integrity
@@ -47,6 +49,7 @@ class FieldSnapshot:
     staged: Sequence[ShardGroup]
     faults: Mapping[str, str]  # Why rows were skipped, by their keys in hex.
     faults_hold: bool  # Whether those rows are sure to fail again.
+    lacks_files: bool  # The published rows hold only if the dataset cannot be read at all, which a `version` allows.
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Snapshot:
     dependencies: frozenset[Dependency]  # What the previous generation's rows rest on, if all of that still holds.
     fields: Mapping[str, FieldSnapshot]
     changes: Sequence[Change]
+    graph: ObjectGraph | None  # Of a dataset that runs code of its own.
+    staged_dependencies: Sequence[Dependency]  # What the fields' staged groups rest on, besides what each lists.
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,7 @@ class _Previous:
     damaged: frozenset[str]
     dependencies: frozenset[Dependency]
     changes: Sequence[Change]  # Of what its rows rest on but their fingerprint leaves out.
+    lacks_files: bool
 
 
 def scan(
@@ -86,16 +92,29 @@ def scan(
     """
     pipelines = cut_pipelines(source, options.transform, options.max_short_side)
     fingerprint = source.fingerprint()
-    toolchains = _toolchains(source, fingerprint.code, pipelines)
+    graph = fingerprint.graph
+    toolchains = _toolchains(source, graph, pipelines)
     toolchain = combined(list(toolchains.values()))
     generation = output.current()
     before = generation.manifest.identity if generation else {}
     identity = fingerprint.digests | build_identity(source, pipelines, toolchain, options)
-    if not fingerprint.is_complete:
+    hashes = FileHashes(output.work / "file-hashes")
+    if options.depends_on:
+        identity[StaleReason.DEPENDS_ON.value] = digest_of_declared(options.depends_on, hashes)
+    if unaccounted(graph, (), options):
         identity[StaleReason.NONCE.value] = (just_built and before.get(StaleReason.NONCE)) or uuid.uuid4().hex
 
-    previous = _scan_previous(generation, identity, toolchain) if generation else None
-    staged = list(staged_groups(output.staging))
+    previous = None
+    if generation:
+        may_lack_files = options.version is not None and graph is not None and bool(source.indexed)
+        previous = _scan_previous(generation, identity, toolchain, options, hashes, just_built, may_lack_files)
+    if graph and graph.memo_id and previous:
+        files_changed = any(change.reason == StaleReason.DEPENDENCIES for change in previous.changes)
+        if files_changed or before.get(StaleReason.MEMO) == graph.memo_id:
+            identity[StaleReason.MEMO.value] = graph.memo_id
+    staged, staged_dependencies = _scan_staging(output, options, hashes)
+    if output.writable:
+        hashes.save()
     fields = {}
     for name, field in source.indexed.items():
         own = pipelines_of(name, source.schema, pipelines)
@@ -124,34 +143,72 @@ def scan(
         dependencies=previous.dependencies if previous else frozenset(),
         fields=fields,
         changes=changes,
+        graph=graph,
+        staged_dependencies=staged_dependencies if any(field.staged for field in fields.values()) else (),
     )
 
 
-def _toolchains(source: Source, code: Sequence[object], pipelines: Sequence[Pipeline]) -> dict[str, Toolchain]:
+def _toolchains(source: Source, graph: ObjectGraph | None, pipelines: Sequence[Pipeline]) -> dict[str, Toolchain]:
     toolchains = {}
     for name in field_names(source.schema.sample):
         field = source.indexed.get(name)
         opens_files = bool(field and field.paths)
-        loaders = [*code, *(field.reader.own_code if field and opens_files else ())]
-        toolchains[name] = toolchain_of(loaders, pipelines_of(name, source.schema, pipelines), opens_files)
+        loaders = field.reader.own_code if field and opens_files else ()
+        own = pipelines_of(name, source.schema, pipelines)
+        toolchains[name] = toolchain_of(loaders, own, opens_files, graph.reach if graph else None)
     return toolchains
 
 
-def _scan_previous(generation: Generation, identity: Mapping[str, str], toolchain: Toolchain) -> _Previous:
+def _scan_previous(
+    generation: Generation,
+    identity: Mapping[str, str],
+    toolchain: Toolchain,
+    options: BuildOptions,
+    hashes: FileHashes,
+    just_built: bool,
+    may_lack_files: bool,
+) -> _Previous:
     damaged = frozenset(shard.path for shard in integrity.damaged(generation, integrity.touched(generation)))
     before, changes = generation.manifest.identity, []
     if not is_as_lenient(toolchain.leniency, json.loads(before.get(StaleReason.PILLOW_LIMITS, "{}"))):
         changes.append(Change(StaleReason.PILLOW_LIMITS))
     read = dependencies.stored_in(generation, damaged)
     has_moved = before.get(StaleReason.ROOT) != identity.get(StaleReason.ROOT)
+    lacks_files = False
     if read is None:
         changes.append(Change(StaleReason.DEPENDENCIES, "their list is damaged"))
-    elif others := dependencies.changed(read):
-        changes.append(Change(StaleReason.DEPENDENCIES, str(min(others))))
+    elif not just_built and (unseen := unaccounted(None, read, options)):
+        changes.append(Change(StaleReason.UNSEEN, unseen))
+    elif others := dependencies.changed(read, hashes):
+        lacks_files = may_lack_files and _are_out_of_reach(read, others)
+        if not lacks_files:
+            changes.append(Change(StaleReason.DEPENDENCIES, str(min(others))))
     elif has_moved and any(dependency.kind != "variable" for dependency in read):
         # A loader finds such files beside the rows' own, and the list names those in the old place.
         changes.append(Change(StaleReason.DEPENDENCIES, "the files have moved"))
-    return _Previous(generation, damaged, frozenset(() if changes or read is None else read), changes)
+    return _Previous(generation, damaged, frozenset(() if changes or read is None else read), changes, lacks_files)
+
+
+def _are_out_of_reach(read: Collection[Dependency], changed: Sequence[Dependency]) -> bool:
+    """Whether at least half of the files are gone, as on a machine without the data, and none differs."""
+    files = [dependency for dependency in changed if dependency.kind in ("file", "variable")]
+    if not files or any(dependency.kind != "file" or dependency.digest != MISSING for dependency in files):
+        return False
+    return 2 * len(files) >= sum(dependency.kind == "file" and dependency.digest != MISSING for dependency in read)
+
+
+def _scan_staging(
+    output: OutputFolder, options: BuildOptions, hashes: FileHashes
+) -> tuple[list[ShardGroup], list[Dependency]]:
+    """The groups that an unfinished build left and what they share, unless anything that they rest on has changed."""
+    groups = list(staged_groups(output.staging))
+    shared = dependencies.read_note(output.staging / STAGED_NOTE) if groups else None
+    if shared is None:
+        return [], []
+    read = {*shared, *(dependency for group in groups for dependency in group.dependencies)}
+    if unaccounted(None, read, options) or dependencies.changed(read, hashes):
+        return [], []
+    return groups, shared
 
 
 def _scan_field(
@@ -164,10 +221,12 @@ def _scan_field(
     all_staged: Sequence[ShardGroup],
     work: Path,
 ) -> FieldSnapshot:
-    nonce = identity.get(StaleReason.NONCE, "")
-    fingerprint = digest(steps, toolchain.digest, nonce)
+    reasons = [StaleReason.NONCE, StaleReason.MEMO, StaleReason.ARGUMENTS]
+    reasons += [StaleReason.DEPENDS_ON] if encoder.own_code else []
+    besides = "".join(identity.get(reason, "") for reason in reasons)
+    fingerprint = digest(steps, toolchain.digest, besides)
     # Format version 1 did not record what the user's code reads, so only rows made without any are taken over.
-    version_1_fingerprint = None if toolchain.own_code or nonce else steps
+    version_1_fingerprint = None if toolchain.own_code or besides else steps
     published = _published(previous, encoder, fingerprint, version_1_fingerprint) if previous else []
     staged = _staged([group for group in all_staged if group.fingerprint == fingerprint], toolchain, bool(published))
 
@@ -190,7 +249,8 @@ def _scan_field(
     )
     memo = work / f"keys-{digest(encoder.name)[:16]}"
     keys = field.keys(memo, known)
-    return FieldSnapshot(field, encoder, fingerprint, keys, memo, published, staged, faults, faults_hold)
+    lacks_files = bool(previous and previous.lacks_files)
+    return FieldSnapshot(field, encoder, fingerprint, keys, memo, published, staged, faults, faults_hold, lacks_files)
 
 
 def _published(
@@ -212,8 +272,6 @@ def _published(
 
 def _staged(groups: Sequence[ShardGroup], toolchain: Toolchain, published_holds: bool) -> list[ShardGroup]:
     """Those groups of an unfinished build whose rows can still be right."""
-    if dependencies.changed({dependency for group in groups for dependency in group.dependencies}):
-        return []
     return [
         group
         for group in groups

@@ -59,6 +59,8 @@ def check_groups(field: FieldSnapshot, groups: Sequence[ShardGroup], recorder: R
     numbers, places = index.locate(field.keys.keys)
     for row in choose(np.flatnonzero(numbers >= 0)):
         group, made = index.groups[numbers[row]], remake(field, row, recorder)
+        if made and field.lacks_files and not group.is_staged:  # It does without them, so they may matter to any row.
+            return Verdict(stale_row=name_of(field.source.items[row]))
         if made is None or is_stored(made, group, int(places[row])):
             continue
         if group.is_intact():

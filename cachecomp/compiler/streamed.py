@@ -39,7 +39,8 @@ def write_streamed(
     writers: dict[str, _StreamWriter] = {}
     start = 0
     with contextlib.ExitStack() as stack:
-        for partition in snapshot.source.partitions():
+        partitions = snapshot.source.partitions()
+        for partition in snapshot.options.recorder.iterate(partitions) if snapshot.graph else partitions:
             count = len(next(iter(partition.values()), ()))
             if keep is not None and start + count > len(keep):
                 raise CacheError(_CHANGED)

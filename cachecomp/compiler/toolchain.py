@@ -1,5 +1,6 @@
 """Identifies the code that makes a cache's rows: the user's own, installed packages, and Pillow's set-up."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -9,7 +10,9 @@ from cachecomp.sources.images.pillow_setup import PillowSetup
 from cachecomp.sources.keys import digest
 from cachecomp.steps.packages import package_versions
 from cachecomp.steps.pipeline import Pipeline
-from cachecomp.steps.reach import trace
+from cachecomp.steps.reach import Reach, trace
+
+_WITHOUT_PILLOW = {"cachecomp", "cv2", "h5py", "numpy", "pandas", "pyarrow", "torch"}
 
 
 @dataclass(frozen=True)
@@ -29,24 +32,31 @@ class Toolchain:
         return digest(self.own_code, self.versions, self.pillow_setup)
 
 
-def toolchain_of(loaders: Sequence[Any], pipelines: Sequence[Pipeline], opens_files: bool) -> Toolchain:
-    """Find what a field's loaders and cached steps rest on, without running them."""
+def toolchain_of(
+    loaders: Sequence[Any], pipelines: Sequence[Pipeline], opens_files: bool, dataset: Reach | None
+) -> Toolchain:
+    """Find what a field's loaders, its dataset and its cached steps rest on, without running them."""
     steps = [step for pipeline in pipelines for step in pipeline.cached]
     code = [*loaders, *(step.call for step in steps if step.is_user)]
     reach = trace(code)
     packages = set(reach.packages)
     if code or steps or any(pipeline.max_short_side for pipeline in pipelines):
         packages |= {"PIL", "torch", "torchvision"}
+    memoised, imported, may_decode = reach.memoised, reach.imported, opens_files or bool(code)
+    if dataset:
+        packages |= {"numpy", "torch", *dataset.packages}
+        memoised, imported = memoised + dataset.memoised, imported + dataset.imported
+        may_decode |= not packages - sys.stdlib_module_names <= _WITHOUT_PILLOW
     if code:
         packages.add("numpy")  # Code can call the methods of an array without naming numpy.
     pillow_setup, leniency = "", {}
-    if opens_files or code:
+    if may_decode:
         setup = PillowSetup.current()
         plugins = trace([setup.openers, setup.decoders, setup.switches, setup.patches])
         packages |= {"PIL", *plugins.packages}
         pillow_setup, leniency = plugins.digest, setup.leniency
     own_code, versions = reach.digest if code else "", package_versions(packages)
-    return Toolchain(own_code, versions, pillow_setup, leniency, reach.memoised, reach.imported, reach.opaque)
+    return Toolchain(own_code, versions, pillow_setup, leniency, memoised, imported, reach.opaque)
 
 
 def combined(toolchains: Sequence[Toolchain]) -> Toolchain:

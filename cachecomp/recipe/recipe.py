@@ -56,6 +56,17 @@ class Recipe:
         split = self.splits[name]
         return Path(os.path.normpath(self.folder / os.path.expanduser(split.imagefolder or split.images or "")))
 
+    def depends_on(self, name: str) -> tuple[str, ...]:
+        """The files and folders that a split is said to depend on."""
+        given = self.splits[name].depends_on
+        listed = [given] if isinstance(given, str) else given
+        paths = tuple(os.path.normpath(self.folder / os.path.expanduser(path)) for path in listed)
+        for path in paths:
+            if not os.path.exists(path):
+                problem = f"there is no file or folder {path}. Paths are relative to the recipe"
+                raise self._document.error(("splits", name, "depends_on"), problem)
+        return paths
+
     def sample(self, name: str) -> tuple[str, ...] | None:
         """The fields of a table's samples, where those are tuples."""
         return self.splits[name].sample or self._top.sample

@@ -12,7 +12,7 @@ from cachecomp.sources.source import OnError
 from cachecomp.sources.table.spec import CsvOptions, FieldSpec, Image
 from cachecomp.store.manifest import Compression, Format
 
-_COMMON_KEYS = {"transforms", "max_short_side", "on_error", "version"}
+_COMMON_KEYS = {"transforms", "max_short_side", "on_error", "version", "depends_on"}
 # The key that names each kind of source, and the keys that go with it alone.
 _SOURCE_KEYS = {
     "imagefolder": {"part", "seed", "omit", "mode", "exif"},
@@ -37,6 +37,7 @@ class Split(CsvOptions, frozen=True, kw_only=True):
     mode: Literal["RGB", "L", "RGBA", "I;16", "F"] = "RGB"
     exif: bool = False
     version: str | None = None
+    depends_on: str | tuple[str, ...] = ()
 
 
 class TopLevel(msgspec.Struct, frozen=True, kw_only=True):

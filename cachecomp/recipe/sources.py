@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from cachecomp.errors import CacheError
 from cachecomp.recipe.classes import ClassNumbers
@@ -21,12 +22,16 @@ class RecipeSources:
         self.recipe = recipe
         self._classes = ClassNumbers(recipe)
 
+    def dataset(self, name: str) -> Any:
+        """The dataset that a split names."""
+        self._classes.check_dataset(name)
+        return self.recipe.dataset(name)
+
     def open(self, name: str) -> Source:
         """The source of one split."""
         recipe, split = self.recipe, self.recipe.splits[name]
         if split.dataset:
-            self._classes.check_dataset(name)
-            return from_dataset(recipe.dataset(name), split.version)
+            return from_dataset(self.dataset(name), split.version)
         if split.csv:
             followed = self._classes.of_table(name)
             return TableSource(recipe.fields, split, recipe.fit_table, recipe.folder, recipe.sample(name), followed)

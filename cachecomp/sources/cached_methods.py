@@ -10,6 +10,7 @@ from typing import Any
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.dataset_reader import DatasetReader
+from cachecomp.sources.object_graph import Part, note_unread
 from cachecomp.sources.traced_dataset import content
 from cachecomp.sources.wrapping import nested
 from cachecomp.steps.remedies import FOR_METHOD
@@ -66,6 +67,7 @@ def find_cached_methods(dataset: Any) -> list[StoredMethods]:
                 _check_signature(function)
             if not hasattr(part, "__len__") or not hasattr(part, "__getitem__"):
                 raise CacheError(f"@cached needs a dataset with __len__ and __getitem__, unlike {type(part).__name__}.")
+            note_unread(Part(part, [function.__name__ for function in methods.values()]))
             loads = [types.MethodType(function, part) for function in methods.values()]
             count = min(_count(load, len(part)) for load in loads)
             counts_back = all(_counts_back(load, count) for load in loads)

@@ -19,6 +19,7 @@ from cachecomp.sources.dataset_identity import identity_of
 from cachecomp.sources.dataset_reader import DatasetReader
 from cachecomp.sources.first_use import FirstUse
 from cachecomp.sources.keys import KnownKeys, RowKeys, digest, index_keys
+from cachecomp.sources.object_graph import Part, note_unread
 from cachecomp.sources.sample_schema import infer_schema
 from cachecomp.sources.source import IndexedSource, Source, SourceFingerprint, StreamPartition
 from cachecomp.sources.splitting import SplitDataset, Splitter
@@ -56,6 +57,7 @@ def _source_of(dataset: Any, version: str | int | None, iterable: bool) -> Sourc
         return source
     if type(dataset) is data.TensorDataset:
         return TensorSource(dataset)
+    note_unread(dataset)
     splitter = Splitter(dataset, iterable)
     return (IterableSource if iterable else MapStyleSource)(dataset, version, splitter)
 
@@ -115,7 +117,8 @@ class CachedMethodSource(MapStyleSource):
         self.dataset, self.cached_methods = dataset, methods
         self._reader = CachedMethodReader(LoadedResults(methods))
         self._split = SplitDataset(self._reader)
-        self._identity = identity_of(self._reader.original, version)
+        parts = [(Part(part.dataset, [load.__name__ for load in part.bound()]), part.count) for part in methods]
+        self._identity = identity_of(parts, version)
         self._metadata = {}
         names = dict.fromkeys(name for part in methods for name in part.names)
         self.notes = [f"method  {', '.join(names)} is stored, and __getitem__ runs live on its results"]

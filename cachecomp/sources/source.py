@@ -8,7 +8,7 @@ incrementally. *Streamed* fields, such as labels and a table's columns, arrive o
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -23,6 +23,9 @@ from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
 from cachecomp.store.nesting import Nesting
 from cachecomp.store.structure import Layout, MemberKey, Node, field_names
+
+if TYPE_CHECKING:  # It imports torch, which workers that only decode are spared.
+    from cachecomp.sources.object_graph import ObjectGraph
 
 OnError = Literal["raise", "skip"]  # What a bad sample does to a build.
 # Consecutive rows of each streamed field: a block of the leaf that the schema gives, or a list of any values.
@@ -50,8 +53,7 @@ class SourceFingerprint:
     """What a source is known by, besides the keys of its indexed rows."""
 
     digests: dict[str, str]  # By a fixed snake_case name, which manifests store and `compiler.report` puts in words.
-    code: Sequence[Any] = ()  # The loaders and steps that a dataset holds and runs itself.
-    is_complete: bool = True  # False if the data could change while the digests stay. Each build then starts anew.
+    graph: "ObjectGraph | None" = None  # Of a dataset that runs code of its own.
 
 
 class Encoded(NamedTuple):

@@ -151,13 +151,16 @@ class Walk:
             state = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
             self.opaque.append(type(value).__name__)
-            yield uuid.uuid4().bytes
+            yield self._unpicklable(value)
             return
         yield type(value)
         if isinstance(state, str):  # The name of a global.
             yield state
         else:
             yield [list(part) if isinstance(part, Iterator) else part for part in state]
+
+    def _unpicklable(self, value: Any) -> bytes:
+        return uuid.uuid4().bytes
 
 
 def _without_own_modules(values: list[Any]) -> list[Any]:

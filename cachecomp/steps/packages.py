@@ -14,8 +14,11 @@ from pathlib import Path
 import xxhash
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-# What these require (CUDA's libraries, sympy, fsspec) does not touch a sample, so their own version stands for it.
-_FOUNDATIONS = {"PIL": "pillow", "numpy": "numpy", "torch": "torch", "torchvision": "torchvision"}
+# Large libraries, each with the distributions that may provide it. Its version alone stands for one: nobody edits it in
+# place, and what it requires (CUDA's libraries, sympy, fsspec) does not touch a sample.
+_FOUNDATIONS = {name: [name] for name in ("h5py", "numpy", "pandas", "pyarrow", "scipy", "torch", "torchvision")}
+_FOUNDATIONS["PIL"] = ["pillow"]
+_FOUNDATIONS["cv2"] = [f"opencv{contrib}-python{gui}" for contrib in ("", "-contrib") for gui in ("", "-headless")]
 
 
 def is_installed(path: str) -> bool:
@@ -39,30 +42,47 @@ def package_versions(packages: Iterable[str]) -> dict[str, str]:
     pending: list[str] = []
     for package in sorted(set(packages) - sys.stdlib_module_names - {"cachecomp"}):
         if package in _FOUNDATIONS:
-            pending.append(_FOUNDATIONS[package])
+            pending += _FOUNDATIONS[package]
         else:
             pending += _providers(package)
             # A reinstall or an edit in place changes the code but not the version.
             versions[f"{package} (source)"] = _source_digest(package)
     while pending:
         name = re.sub(r"[-_.]+", "-", pending.pop()).lower()
-        if name in versions or (distribution := _distribution(name)) is None:
+        if name in versions or not (headers := _headers(name)):
             continue
-        versions[name] = distribution.version.partition("+")[0]  # The rest names the build, such as `+cu130`.
-        if name not in _FOUNDATIONS.values():
-            required = [text for text in distribution.requires or () if not re.search(r";.*\bextra\b", text)]
-            pending += [re.split(r"[^\w.-]", text)[0] for text in required]
+        versions[name] = version_of(name) or ""
+        if not any(name in names for names in _FOUNDATIONS.values()):
+            pending += re.findall(r"^Requires-Dist: *([\w.-]+)(?!.*;.*\bextra\b)", headers, re.MULTILINE)
     return dict(sorted(versions.items()))
 
 
-def _distribution(name: str) -> importlib.metadata.Distribution | None:
-    return next(iter(importlib.metadata.distributions(name=name)), None)
+def version_of(distribution: str) -> str | None:
+    """An installed distribution's version, without the part that names the build, such as `+cu130`."""
+    found = re.search(r"^Version: *([^+\s]+)", _headers(distribution), re.MULTILINE)
+    return found[1] if found else None
+
+
+def _headers(name: str) -> str:
+    """The text of a distribution's metadata. Parsing all of it would take longer than a small build."""
+    distribution = next(iter(importlib.metadata.distributions(name=name)), None)
+    return _headers_of(distribution) if distribution else ""
+
+
+def _headers_of(distribution: importlib.metadata.Distribution) -> str:
+    return (distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or "").partition("\n\n")[0]
 
 
 def _providers(package: str) -> list[str]:
-    if _distribution(package):  # Usually the names agree, which spares a look at every distribution.
+    """As `importlib.metadata.packages_distributions`, which takes a second."""
+    if _headers(package):  # Usually the names agree, which spares a look at every distribution.
         return [package]
-    return list(importlib.metadata.packages_distributions().get(package, ()))
+    names = []
+    for distribution in importlib.metadata.distributions():
+        listed = "\n" + (distribution.read_text("top_level.txt") or distribution.read_text("RECORD") or "") + "\n"
+        if any(f"\n{package}{ending}" in listed for ending in ("\n", "/", ".py,")):
+            names += re.findall(r"^Name: *(\S+)", _headers_of(distribution), re.MULTILINE)
+    return names
 
 
 def source_files(package: str) -> list[Path]:

@@ -8,6 +8,7 @@ import dis
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 import types
 import uuid
@@ -22,6 +23,7 @@ from cachecomp.store.leaf import is_plain
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _LONGEST_MODULE_NAME = 200
+_NOTEBOOK_HISTORY = re.compile(r"In|Out|exit|quit|get_ipython|open|_[iod]h|_i*\d*")
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,37 @@ class Reach:
     opaque: str | None  # The type of a part that cannot be looked into.
 
 
-def trace(code: Any) -> Reach:
+class TracingWalk(Walk):
+    """Also collects strings, any of which may name a module that is imported at run time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.strings: set[str] = set()
+
+    def digest(self, value: Any) -> bytes:
+        if type(value) is str and len(value) <= _LONGEST_MODULE_NAME:
+            self.strings.add(value)
+        return super().digest(value)
+
+    def deferred(self) -> list[Any]:
+        """Values that a subclass has put off hashing. It is asked until it has none."""
+        return []
+
+
+def trace(code: Any, walk: TracingWalk | None = None) -> Reach:
     """Follow everything that `code` can get at."""
-    walk = _StringWalk()
+    walk = walk or TracingWalk()
     found = _Imports(set(), {})
-    done: set[int] = set()
     try:
-        digests = [walk.digest(code)]
-        # Hashing what one function reaches can turn up further functions.
-        while functions := [value for value in walk.visited if _is_own_function(value) and id(value) not in done]:
-            for function in functions:
-                done.add(id(function))
-                digests += map(walk.digest, _unnamed_values(function, walk.strings, found))
+        digests, searched = [walk.digest(code)], 0
+        while True:  # Hashing what one function reaches can turn up further functions.
+            visited = walk.visited[searched:]
+            searched += len(visited)
+            functions = filter(_is_own_function, visited)
+            more = [value for function in functions for value in _unnamed_values(function, walk.strings, found)]
+            if not (more := more or walk.deferred()):
+                break
+            digests += map(walk.digest, more)
     except RecursionError:
         digests = [uuid.uuid4().bytes]
         walk.opaque.append("very deep structure")
@@ -67,19 +88,6 @@ class _Imports(NamedTuple):
 
     packages: set[str]  # Installed ones.
     modules: dict[str, types.ModuleType]  # The user's own.
-
-
-class _StringWalk(Walk):
-    """Also collects strings, any of which may name a module that is imported at run time."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.strings: set[str] = set()
-
-    def digest(self, value: Any) -> bytes:
-        if type(value) is str and len(value) <= _LONGEST_MODULE_NAME:
-            self.strings.add(value)
-        return super().digest(value)
 
 
 def _module_name(value: Any) -> str:
@@ -175,8 +183,10 @@ def _imported_module(name: str, found: _Imports, load: bool) -> Iterator[Any]:
 
 def _public_members(namespace: dict[str, Any]) -> dict[str, Any]:
     """A module's members without Python's bookkeeping, and without caches and loaders, which a build itself changes."""
+    in_notebook = "get_ipython" in namespace
     return {
         name: value
         for name, value in namespace.items()
+        if not (in_notebook and _NOTEBOOK_HISTORY.fullmatch(name))
         if not name.startswith("__") and not _module_name(value).startswith(("cachecomp.cache", "cachecomp.loader"))
     }

@@ -301,6 +301,11 @@ def test_skipping_follows_pillows_limits(root, monkeypatch, decoded):
         assert length() == 21 + lenient
 
 
+def hidden():
+    """Reads a file natively, by a name that no string holds."""
+    return torch.from_file("neddih"[::-1], size=20, dtype=torch.uint8).tolist()
+
+
 class Rows:
     """Its data is out of any sight but that of making a row again."""
 
@@ -311,13 +316,13 @@ class Rows:
         return 20
 
     def __getitem__(self, index):
-        value = int(np.fromfile("hidden", np.uint8)[index])
+        value = hidden()[index]
         return 100 // value + self.shift
 
 
 class RowStream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(np.fromfile("hidden", np.uint8).tolist())
+        return iter(hidden())
 
 
 def test_a_skipped_sample_of_a_dataset_with_a_version_is_tried_again(root):

@@ -120,7 +120,7 @@ def test_sequences_of_any_length_with_a_padding_collate(tmp_path):
     assert_same(list(ours), list(data.DataLoader(dataset, 6, collate_fn=pad)))
 
 
-def test_a_class_over_a_dataframe_is_rebuilt_unless_it_has_a_version(tmp_path, capsys):
+def test_a_class_over_a_dataframe_is_known_by_it_and_its_version(tmp_path):
     frame = pd.DataFrame({"x": np.arange(20.0), "y": np.arange(20) % 3, "name": list("abcd") * 5})
     dataset = Made(
         lambda self, n: {"x": self.frame.x[n], "y": self.frame.y[n], "name": self.frame.name[n]}, frame=frame
@@ -132,8 +132,7 @@ def test_a_class_over_a_dataframe_is_rebuilt_unless_it_has_a_version(tmp_path, c
 
     generation()
     frame.loc[11, "x"] = -1
-    assert len({generation(), generation(), generation(version=1), generation(version=1), generation(version=2)}) == 4
-    assert "version=" in capsys.readouterr().err
+    assert len({generation(), generation(), generation(version=1), generation(version=1), generation(version=2)}) == 3
     assert cachecomp.open(tmp_path).targets == frame.y.tolist()
 
 

@@ -1,0 +1,160 @@
+"""Tells the state that a dataset keeps as it is read (memos, counters, lazily opened files) from its data.
+
+Such state must not count, or reading a sample would make the cache stale. Data that reading also changes must count,
+so a name is passed over only if nothing reads it, or if it is known to have started empty.
+"""
+
+import collections
+import contextlib
+import functools
+import inspect
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cachecomp.sources.graph.accesses import Accesses, accesses_of
+from cachecomp.steps.serving import method_within
+
+CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")
+SEARCHES = {"__dict__", "__getattribute__", "attrgetter", "eval", "exec", "getattr", "globals", "methodcaller", "vars"}
+_CONTAINERS = (list, dict, set, collections.deque)
+
+
+@dataclass
+class _History:
+    """Which of an object's attributes, or of a function's variables, were not empty at two moments."""
+
+    at_first: frozenset[str]  # When a build first met it.
+    before_reading: frozenset[str] | None = None  # When the present build began, if that was noted.
+    was_built: bool = False
+
+
+_histories: dict[int, _History] = {}  # By the holder's id, for as long as it lives.
+
+
+class OwnState:
+    """Decides by what the code that makes samples does."""
+
+    def __init__(self, reading: Mapping[types.CodeType, bool], others: Accesses) -> None:
+        """`reading` says of each function that makes samples whether it is the user's. `others` may run as well."""
+        self._code = reading
+        self._reading, own = Accesses(), Accesses()
+        for code, is_own in reading.items():
+            self._reading.update(accesses_of(code))
+            if is_own:
+                own.update(accesses_of(code))
+        self.changed = self._reading.changed | self._reading.emptied
+        self._unread = (own.changed | own.emptied) - self._reading.read - others.read
+        if own.named & SEARCHES:
+            self._unread -= own.strings
+        self._starts_empty = functools.cache(self._by_its_class)
+
+    def is_unread(self, name: str, value: Any) -> bool:
+        """Whether it is only written to, like a count of calls."""
+        if name not in self._unread:
+            return False
+        return isinstance(value, _CONTAINERS) or (name not in self._reading.called and not callable(value))
+
+    def is_memo(self, holder: Any, name: str, value: Any) -> bool:
+        """Whether reading alone has given an attribute or a function's variable its value."""
+        if name not in self.changed:
+            return False
+        kind: type = type(holder)
+        verdict = self._starts_empty(kind, name)
+        if verdict is None:
+            return is_empty(value) or (id(holder) in _histories and name not in _histories[id(holder)].at_first)
+        return verdict
+
+    def _by_its_class(self, kind: type, name: str) -> bool | None:
+        """True if the class starts an attribute empty, False if it sets it apart from reading, and else None."""
+        is_emptied = is_empty(inspect.getattr_static(kind, name, kind))
+        functions = [(key, function) for key, function in _methods(kind) if name in function.__code__.co_names]
+        for key, function in functions:
+            code, accesses = function.__code__, accesses_of(function.__code__)
+            if name in accesses.changed and (code not in self._code or _takes_data_from_constructor(kind, function)):
+                return False
+            if key in CONSTRUCTORS and name in accesses.read:  # It may hand it to a function that fills it.
+                return False
+            is_emptied |= key in CONSTRUCTORS and name in accesses.emptied
+        is_looked_for = name in self._reading.strings and any(
+            name in accesses_of(f.__code__).changed for _, f in functions
+        )
+        return True if is_emptied or is_looked_for else None
+
+
+def note_unread(holder: Any, values: Mapping[str, Any]) -> None:
+    """Note what an object or a function holds before a build reads any sample."""
+    if history := _history(holder, values):
+        history.before_reading = _filled(values)
+
+
+def note_built(holder: Any, values: Mapping[str, Any]) -> None:
+    """Note that a build has identified an object or a function."""
+    if history := _history(holder, values):
+        history.before_reading, history.was_built = None, True
+
+
+def was_filled_before(holder: Any, name: str) -> bool:
+    """Whether a memo may hold something that was read before the present build, and so unseen."""
+    history = _histories.get(id(holder))
+    return history is None or history.before_reading is None or name in history.before_reading
+
+
+def was_built(holder: Any) -> bool:
+    """Whether an earlier build of this process has met the object."""
+    return id(holder) in _histories and _histories[id(holder)].was_built
+
+
+def _history(holder: Any, values: Mapping[str, Any]) -> _History | None:
+    if id(holder) not in _histories:
+        with contextlib.suppress(TypeError):  # It takes no weak reference.
+            weakref.finalize(holder, _histories.pop, id(holder), None)
+            _histories[id(holder)] = _History(_filled(values))
+    return _histories.get(id(holder))
+
+
+def _filled(values: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(name for name, value in values.items() if not is_empty(value))
+
+
+def is_empty(value: Any) -> bool:
+    """Whether it is None, 0, or a container of nothing but None."""
+    if isinstance(value, dict):
+        return all(item is None for item in dict.values(value))
+    if type(value) in _CONTAINERS:
+        return all(item is None for item in value)
+    return value is None or (type(value) in (bool, int, float) and value == 0)
+
+
+def functions_of(member: Any) -> list[types.FunctionType]:
+    """The Python functions behind a class's method or property: its decorators, and what they wrap."""
+    member = method_within(member) or member
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, functools.cached_property | functools.partialmethod):
+        member = member.func
+    elif isinstance(member, staticmethod | classmethod):
+        member = member.__func__
+    if not isinstance(member, types.FunctionType | functools._lru_cache_wrapper):
+        return []
+    return [function for function in (member, inspect.unwrap(member)) if isinstance(function, types.FunctionType)]
+
+
+def _methods(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            setter = member.fset if isinstance(member, property) else None
+            for function in (*functions_of(member), *functions_of(setter)):
+                yield name, function
+
+
+def _takes_data_from_constructor(kind: type, function: types.FunctionType) -> bool:
+    """Whether a constructor calls it with arguments, which may then be kept nowhere else."""
+    code = function.__code__
+    takes_arguments = code.co_argcount + code.co_kwonlyargcount > 1
+    return function.__name__ in CONSTRUCTORS or (
+        takes_arguments
+        and any(name in CONSTRUCTORS and function.__name__ in other.__code__.co_names for name, other in _methods(kind))
+    )

@@ -1,0 +1,76 @@
+"""Identifies a dataset, or any other object, by its code and attributes, without reading a sample."""
+
+import dataclasses
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from cachecomp.sources.graph import bulk, own_state
+from cachecomp.sources.graph.accesses import Accesses, accesses_of
+from cachecomp.sources.graph.readers import SERVICE_CLIENTS, may_read_unseen
+from cachecomp.sources.graph.walk import Glance, GraphWalk
+from cachecomp.sources.graph.walk import Part as Part
+from cachecomp.steps.reach import Reach, trace
+
+_MOST_REMEMBERED = 1000  # Objects, the outermost first. Further ones are records, which keep no memos.
+_PROCESS = uuid.uuid4().hex
+
+
+@dataclass(frozen=True)
+class ObjectGraph:
+    """What an object and all that it reaches tell of the samples that it gives."""
+
+    reach: Reach
+    files: frozenset[str]  # Those that it holds open.
+    # Whether it may read files unseen, or has read some already. The files and folders that it names then count.
+    reads_unseen: bool
+    service: str | None  # A library through which it may call a service unseen.
+    # Set if it still holds what it read for an earlier build, whatever the files say now. No other object has the same.
+    memo_id: str
+    _texts: Sequence[Any] = field(repr=False)
+
+    def texts(self) -> Iterator[str]:
+        """Its strings and paths, any of which may name a file or a folder."""
+        return bulk.texts_in(self._texts)
+
+
+def note_unread(root: Any) -> None:
+    """Call this before reading samples ahead of `graph_of`, which can then tell what that reading has left behind."""
+    trace(root, glance := Glance())
+    for holder, values in glance.holders[:_MOST_REMEMBERED]:
+        own_state.note_unread(holder, values)
+
+
+def graph_of(root: Any, masked: Sequence[Any] = ()) -> ObjectGraph:
+    """Walk all that `root` reaches, but for the `masked` objects."""
+    hashed: dict[int, tuple[Any, bytes]] = {}
+    walk = first = GraphWalk(masked, None, hashed)
+    reach = trace(root, walk)
+    # Only now is it known which attributes reading changes, and those must be left out.
+    state = own_state.OwnState(first.reading, first.others)
+    if any(not state.changed.isdisjoint(values) for _, values in first.holders):
+        walk = GraphWalk(masked, state, hashed)
+        reach = trace(root, walk)
+
+    memos = [holder for holder, name in walk.memos if own_state.was_filled_before(holder, name)]
+    # A file that has been replaced is still read through the handles that were open on it.
+    keepers = memos or [holder for holder, _ in walk.holders[:1] if walk.files]
+    memo_id = f"{_PROCESS} {os.getpid()} {id(keepers[0])}" if keepers and own_state.was_built(keepers[0]) else ""
+    for holder, values in walk.holders[:_MOST_REMEMBERED]:
+        own_state.note_built(holder, values)
+
+    reading = Accesses()
+    for code in walk.reading:
+        reading.update(accesses_of(code))
+    packages = reach.packages | first.packages | (walk.own.imported & {"ctypes", "dbm", "shelve"})
+    reads_unseen = may_read_unseen(packages, walk.own.named | (reading.named - {"jit"}), walk.own.imported)
+    return ObjectGraph(
+        reach=dataclasses.replace(reach, packages=packages),
+        files=frozenset(first.files),
+        reads_unseen=reads_unseen or walk.reads_unseen or bool(memos),
+        service=min(SERVICE_CLIENTS & packages, default=None),
+        memo_id=memo_id,
+        _texts=[first.texts, reading.strings, *first.containers],
+    )
