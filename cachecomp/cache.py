@@ -30,7 +30,6 @@ from cachecomp.store.generation import Generation
 from cachecomp.store.location import Location, location
 from cachecomp.store.pull import open_generation
 from cachecomp.store.readonly import ReadOnlyList
-from cachecomp.store.structure import builder
 
 if TYPE_CHECKING:  # With a default, a plain `Cache` means `Cache[Any]` to strict type checkers.
     import typing_extensions
@@ -146,7 +145,7 @@ class Cache(Dataset[Sample]):
 
     @functools.cached_property
     def _stored_sample(self) -> Callable[[int], Any]:
-        return builder(self._manifest.sample, lambda name: self._fields[name].value_reader())
+        return self._generation.samples.read
 
     def with_transform(self, transform: Any) -> "Cache[Any]":
         """Gives the same stored rows under another whole pipeline, which must begin with the cached steps."""
@@ -235,7 +234,7 @@ class Cache(Dataset[Sample]):
 
     def _stored_targets(self) -> list[Any] | None:
         name = self._manifest.targets
-        return ReadOnlyList(self._fields[name].whole().data.tolist()) if name else None
+        return ReadOnlyList(self._generation.samples.values(name)) if name else None
 
     @functools.cached_property
     def paths(self) -> Any:

@@ -1,5 +1,6 @@
 """Turning columns into samples or batches, and running the steps that remain for Python."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +10,10 @@ from torch.utils.data import default_collate
 
 from cachecomp.batch import buffers
 from cachecomp.batch.buffers import Split
-from cachecomp.batch.columns import Columns, stacks, values
+from cachecomp.batch.columns import IRREGULAR, Columns, slice_of, stacks, values
 from cachecomp.batch.plan import ReadPlan
-from cachecomp.steps.restore import restore
-from cachecomp.store.nesting import Container, Nesting, nest, own_nesting
+from cachecomp.batch.python_steps import PythonSteps
+from cachecomp.store.nesting import Container, Nesting, own_nesting
 from cachecomp.store.structure import Group, MemberKey, Node, builder, unflatten_sample
 
 
@@ -23,26 +24,42 @@ class Collator:
         self._sample = plan.sample
         self._leaves = {output.name: output.leaf for output in plan.outputs}
         self._nesting = plan.nesting
-        self._per_sample = [(pipeline, [restore(step) for step in pipeline.live]) for pipeline in plan.per_sample]
+        steps = PythonSteps(plan.per_sample, plan.nesting)
+        self._per_sample = steps.pipelines
+        self.finish = steps.finish
+        self._steps_name_members = _steps_name_members(plan)
 
     def samples(self, columns: Columns) -> list[Any]:
         """Split columns into finished samples, whose tensors share no storage."""
+        if IRREGULAR in columns:
+            return self._with_irregular(columns)
         samples = self._values(self._sample, columns, separate=True)
         return list(map(self.finish, samples)) if self._per_sample else samples
 
-    def finish(self, sample: Any) -> Any:
-        """Run the Python steps on one sample."""
-        for pipeline, calls in self._per_sample:
-            sample = pipeline.apply(calls, sample)
-        return sample if self._nesting is None else nest(self._nesting, sample)
+    def _with_irregular(self, columns: Columns) -> list[Any]:
+        """Make each run of regular samples together, and each irregular one by itself."""
+        samples: list[Any] = []
+        for position, make in enumerate(columns[IRREGULAR]):
+            if make is None:
+                continue
+            if len(samples) < position:
+                samples += self.samples(slice_of(columns, len(samples), position))
+            samples.append(make(functools.partial(self._only_value, slice_of(columns, position, position + 1))))
+        if len(samples) < _length(columns):
+            samples += self.samples(slice_of(columns, len(samples), _length(columns)))
+        return samples
+
+    def _only_value(self, columns: Columns, node: Node) -> Any:
+        return self._values(node, columns, separate=True)[0]
 
     def batch(self, columns: Columns) -> Any:
         """Collate columns into one finished batch. Members that no Python step touches are never unstacked."""
         root, size = self._sample, _length(columns)
+        if IRREGULAR in columns or not self._steps_name_members:
+            return default_collate(self.samples(columns))
         if not self._per_sample:
             return self.batches(columns, [size])[0]
-        if not isinstance(root, Group) or not all(pipeline.members for pipeline, _ in self._per_sample):
-            return default_collate(self.samples(columns))
+        assert isinstance(root, Group)
         nodes = dict(zip(root.member_keys, root.members, strict=True))
         keys = {key for pipeline, _ in self._per_sample for key in pipeline.members if key in nodes}
         touched: dict[MemberKey, Sequence[Any]] = {key: self._values(nodes[key], columns) for key in keys}
@@ -60,7 +77,7 @@ class Collator:
         return collated(own_nesting(root) if self._nesting is None else self._nesting, list)[0]
 
     def batches(self, columns: Columns, sizes: list[int], split: Split = buffers.split) -> list[Any]:
-        """Collate columns into consecutive batches of these sizes. The plan must have no Python steps."""
+        """Collate columns into consecutive batches of these sizes. There must be no Python step or irregular row."""
         return self._collated(self._sample, columns, sizes, list, split)
 
     def _collated(self, node: Node, columns: Columns, sizes: list[int], sequence: type, split: Split) -> list[Any]:
@@ -84,6 +101,17 @@ class Collator:
         if separate and leaf.kind == "tensor" and isinstance(column, torch.Tensor):
             return buffers.unbind(column)  # Values of the other kinds have storages of their own anyway.
         return values(column, leaf)
+
+
+def _steps_name_members(plan: ReadPlan) -> bool:
+    """Whether each pipeline that runs in Python names its members, and those are all there as columns or results."""
+    root = plan.sample
+    present = set(root.member_keys) if isinstance(root, Group) and root.is_container else set()
+    for pipeline in plan.per_sample:
+        if not pipeline.members or not present.issuperset(pipeline.members):
+            return False
+        present.update(pipeline.results)
+    return True
 
 
 def _length(columns: Columns) -> int:

@@ -1,14 +1,20 @@
 """Columns: the values of one output for some samples, as the back ends make them and collation takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from cachecomp.store.leaf import Leaf, decoder
+from cachecomp.store.leaf import Leaf
+from cachecomp.store.packing import decoder
+from cachecomp.store.structure import Node
 
 Column = torch.Tensor | list[Any]  # Stacked rows, or the values themselves where they cannot be stacked.
 Columns = dict[str, Column]  # By the output's name.
+# A column that is there only if some row is irregular. It has None for a regular row, and for another a function that
+# takes a `ValueOf` and returns the finished sample.
+IRREGULAR = "irregular rows"
+ValueOf = Callable[[Node], Any]  # Gives what the columns hold for one row under a node.
 _STACKED = {"tensor", "Image", "Mask", "Video", "array", "scalar", "number"}
 
 
@@ -21,6 +27,14 @@ def torch_dtype(leaf: Leaf) -> torch.dtype:
     """The dtype of a column of such values."""
     dtype: torch.dtype = getattr(torch, leaf.dtype)
     return dtype
+
+
+def slice_of(columns: Columns, start: int, stop: int) -> Columns:
+    """Views of some consecutive rows."""
+    sliced = {name: column[start:stop] for name, column in columns.items()}
+    if IRREGULAR in sliced and not any(sliced[IRREGULAR]):
+        del sliced[IRREGULAR]
+    return sliced
 
 
 def values(column: Column, leaf: Leaf) -> list[Any]:

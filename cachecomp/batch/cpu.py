@@ -7,7 +7,8 @@ from cachecomp.batch.columns import Column, as_values, stacks, torch_dtype
 from cachecomp.batch.outputs import Fetched
 from cachecomp.batch.plan import PlannedOutput
 from cachecomp.kernels.cpu.rows import copy_equal
-from cachecomp.store.leaf import Leaf, decoder
+from cachecomp.store.leaf import Leaf
+from cachecomp.store.packing import decoder
 
 
 def make_column(output: PlannedOutput, fetched: Fetched, allocate: Allocate) -> Column:

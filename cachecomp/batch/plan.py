@@ -101,6 +101,13 @@ class PipelinePlan:
         return tuple(step for step, treatment in steps if treatment == "per sample")
 
 
+class Parts(NamedTuple):
+    """The members of a sample that is put together anew."""
+
+    members: Mapping[MemberKey, tuple[MemberKey, Node]]  # For each: the stored member it is made of, and its outputs.
+    nesting: Nesting  # How they are put together, after the Python steps.
+
+
 @dataclass(frozen=True)
 class ReadPlan:
     """All that is decided about reading a cache before any row is read."""
@@ -108,14 +115,18 @@ class ReadPlan:
     sample: Node  # How the outputs make up a sample.
     outputs: tuple[PlannedOutput, ...]
     pipelines: tuple[PipelinePlan, ...]  # Those that have live steps, in the order in which they apply.
-    per_sample: tuple[Pipeline, ...] = ()  # What remains of them for Python to run on such a sample.
-    nesting: Nesting | None = None  # How its members are put together after that, if not as they are.
-    is_rearranged: bool = False  # Whether `sample` has other members than the stored one.
+    per_sample: tuple[Pipeline, ...]  # What remains of them for Python to run on such a sample.
+    nesting: Nesting | None  # How its members are put together after that, if not as they are.
+    parts: Parts | None  # None if `sample` has the stored one's members.
+    # What it was made from. An irregular row goes by that, unless it is regular in each `transformed` member.
+    stored: StoredSchema
+    given: tuple[Pipeline, ...]
+    transformed: frozenset[MemberKey | None]  # The stored members with steps that run on whole columns.
 
     @property
     def is_as_stored(self) -> bool:
         """Whether samples are the stored ones until the Python steps run."""
-        return all(not (output.program or output.operations) for output in self.outputs) and not self.is_rearranged
+        return all(not (output.program or output.operations) for output in self.outputs) and self.parts is None
 
     @property
     def has_programs(self) -> bool:

@@ -8,7 +8,7 @@ import msgspec
 
 from cachecomp.batch.images import ImageProgram
 from cachecomp.batch.operations import ColumnOperations
-from cachecomp.batch.plan import OutputFormat, PipelinePlan, PlannedOutput, ReadPlan, Role, StoredSchema
+from cachecomp.batch.plan import OutputFormat, Parts, PipelinePlan, PlannedOutput, ReadPlan, Role, StoredSchema
 from cachecomp.batch.views import expand_views
 from cachecomp.steps.batched import Treatment
 from cachecomp.steps.pipeline import Pipeline
@@ -26,6 +26,7 @@ class _Member:
     """A member of the sample, and the steps that it goes through alone before any other touches it."""
 
     node: Node
+    source: Key  # The stored member that it is, or is a copy of.
     steps: list[Step] = dataclasses.field(default_factory=list)
     is_open: bool = True  # Whether more such steps may follow.
     is_copy: bool = False  # Of a stored member, for a pipeline with `results`.
@@ -45,7 +46,7 @@ def plan_reads(
     """
     sample, expanded, nesting = expand_views(schema.sample, pipelines, schema.nesting)
     expanded = [(position, pipeline) for position, pipeline in expanded if pipeline.does_work]
-    members = {key: _Member(node) for key, node in _members_of(sample).items()}
+    members = {key: _Member(node, key) for key, node in _members_of(sample).items()}
     placed = [_place(pipeline, members) for _, pipeline in expanded]
     if nesting is not None:
         needed = {*keys_in(nesting), *(key for pipeline, _ in placed for key in pipeline.members)}
@@ -62,14 +63,26 @@ def plan_reads(
         if rest or pipeline.results:
             per_sample.append(dataclasses.replace(pipeline, live=rest))
 
-    is_rearranged = nesting is not None
+    parts = None
+    if nesting is not None:
+        parts = Parts({key: (members[key].source, node) for key, node in nodes.items()}, nesting)  # type: ignore[misc]
     if nesting is None:
         sample = nodes[None] if None in nodes else msgspec.structs.replace(sample, members=tuple(nodes.values()))  # type: ignore[type-var]
     elif per_sample:
         sample = Group("dict", tuple(nodes.values()), tuple(nodes))  # type: ignore[arg-type]
     else:
         sample, nesting = _nested(nesting, nodes), None
-    return ReadPlan(sample, tuple(maker.outputs), tuple(planned), tuple(per_sample), nesting, is_rearranged)
+    return ReadPlan(
+        sample=sample,
+        outputs=tuple(maker.outputs),
+        pipelines=tuple(planned),
+        per_sample=tuple(per_sample),
+        nesting=nesting,
+        parts=parts,
+        stored=schema,
+        given=tuple(pipeline for pipeline in pipelines if pipeline.does_work),
+        transformed=frozenset(member.source for key, member in members.items() if maker.treatments[key]),
+    )
 
 
 def _members_of(sample: Node) -> dict[Key, Node]:
@@ -92,7 +105,7 @@ def _place(pipeline: Pipeline, members: dict[Key, _Member]) -> tuple[Pipeline, i
     if pipeline.results and len(stored) == len(inputs) == len(pipeline.results):
         # Each reader of a stored member gets a column of its own, on which it then works in place.
         for key, source in zip(pipeline.results, stored, strict=True):
-            members[key] = _Member(source.node, is_copy=True)
+            members[key] = _Member(source.node, source.source, is_copy=True)
         pipeline = dataclasses.replace(pipeline, members=pipeline.results, results=())
     member = members.get(_key(pipeline))
     if member and member.is_open and len(pipeline.members) < 2 and not pipeline.keywords and not pipeline.results:

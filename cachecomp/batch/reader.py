@@ -7,6 +7,7 @@ from cachecomp.batch.buffers import Allocate
 from cachecomp.batch.collate import Collator
 from cachecomp.batch.columns import Columns
 from cachecomp.batch.cpu import make_column
+from cachecomp.batch.irregular import IrregularRows
 from cachecomp.batch.outputs import OutputLoop
 from cachecomp.batch.plan import ReadPlan, StoredSchema
 from cachecomp.batch.readahead import ReadAhead
@@ -33,6 +34,10 @@ class BatchReader:
         self._stored_names = [StoredSchema.stored_names(generation.manifest) for generation in generations]
         self.fields = {output.field: self._field(output.field) for output in plan.outputs}
         self._loop = OutputLoop(plan, self.fields, ReadAhead(self.fields.values(), block_size))
+        self.irregular: IrregularRows | None = None
+        if any(generation.manifest.patches for generation in generations):
+            caches = [(generation.samples, generation.manifest.rows) for generation in generations]
+            self.irregular = IrregularRows(caches, plan)
         collator = Collator(plan)
         self.samples = collator.samples
         self.batch = collator.batch
@@ -41,7 +46,10 @@ class BatchReader:
 
     def gather(self, indices: Ints, draws: CounterRng, allocate: Allocate) -> Columns:
         """Make each output's column on the CPU. No Python step runs yet, so any thread may call it."""
-        return self._loop.run(indices, draws, make_column, allocate)
+        columns = self._loop.run(indices, draws, make_column, allocate)
+        if self.irregular:
+            self.irregular.mark(indices, columns)
+        return columns
 
     def stored(self, field: str) -> list[tuple[Generation, str]]:
         """Each generation that is read, with the name that one of the plan's fields has in it."""

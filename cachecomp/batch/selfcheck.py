@@ -29,7 +29,8 @@ from cachecomp.steps.lowering import Lowering
 from cachecomp.steps.restore import restore
 from cachecomp.steps.stage_builder import StageBuilder
 from cachecomp.steps.step import Step
-from cachecomp.store.leaf import Leaf, decoder, encode
+from cachecomp.store.leaf import Leaf, encode
+from cachecomp.store.packing import decoder
 
 Pixels = NDArray[np.uint8]  # Planar.
 _log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cachecomp.steps.adapters.views import branches_of, is_views
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.nesting import Nesting, own_nesting, replace_keys
-from cachecomp.store.structure import Group, MemberKey, Node
+from cachecomp.store.structure import Group, MemberKey, Node, member_node
 
 _WHOLE = "sample"
 
@@ -26,7 +26,8 @@ def expand_views(sample: Node, pipelines: Sequence[Pipeline], nesting: Nesting |
     done: list[tuple[int, Pipeline]] = []
     while todo:
         position, pipeline = todo.pop(0)
-        if not _can_expand(pipeline, [other for _, other in done], [other for _, other in todo]):
+        is_stored = all(member_node(sample, key) is not None for key in pipeline.members) or nesting is not None
+        if not is_stored or not _can_expand(pipeline, [other for _, other in done], [other for _, other in todo]):
             done.append((position, pipeline))
             continue
         if not pipeline.members:

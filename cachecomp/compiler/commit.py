@@ -14,8 +14,8 @@ from cachecomp.compiler.execute import BuildResult, FieldResult
 from cachecomp.compiler.identity import StaleReason, keys_identity, lacks_image_info
 from cachecomp.compiler.plan import refuse_loss
 from cachecomp.compiler.probe import is_skipped
-from cachecomp.compiler.reuse import keys_name
-from cachecomp.compiler.rows import check_layout, name_of
+from cachecomp.compiler.reuse import empty_rows, keys_name
+from cachecomp.compiler.rows import name_of
 from cachecomp.compiler.scan import Snapshot
 from cachecomp.compiler.shard_group import ShardGroup
 from cachecomp.compiler.streamed import WrittenField
@@ -25,10 +25,11 @@ from cachecomp.store.assembly import Assembly
 from cachecomp.store.block import Block
 from cachecomp.store.generation import Generation
 from cachecomp.store.image_info import INFO
+from cachecomp.store.irregular import PATCHES, patches_name
 from cachecomp.store.leaf import Leaf
 from cachecomp.store.manifest import FORMAT_VERSION, FieldRecord, Manifest, Provenance, Skipped
 from cachecomp.store.shards import FieldWriter, ShardFile, ShardWriter
-from cachecomp.store.structure import Node, field_names, member_node, substitute
+from cachecomp.store.structure import Node, field_names, key_of_field, member_node, substitute
 from cachecomp.store.zarr import write_metadata
 from cachecomp.text import counted
 
@@ -82,6 +83,12 @@ def _assemble(snapshot: Snapshot, result: BuildResult, assembly: Assembly, repla
         raise CacheError("The samples hold nothing to store.")
     fields = {name: assembly.add(name, *stored[name]) for name in field_names(sample)}
     extras = _add_extras(snapshot, result, written.values(), assembly)
+    patches = {}
+    for name, part in written.items():
+        if part.patches:
+            files = [_on_disk(snapshot, file) for file in part.patches]
+            extras[patches_name(name)] = assembly.add(patches_name(name), PATCHES, files)
+            patches[patches_name(name)] = key_of_field(snapshot.source.schema.sample, name)
     provenance = {}
     for name, field in result.indexed.items():
         warned = sum(sum(group.warned) for group in field.groups)
@@ -98,6 +105,7 @@ def _assemble(snapshot: Snapshot, result: BuildResult, assembly: Assembly, repla
         rows=sum(file.rows for file in next(iter(stored.values()))[1]),
         sample=sample,
         nesting=snapshot.source.schema.nesting,
+        patches=patches,
         fields=fields,
         extras=extras,
         pipelines=[pipeline.record() for pipeline in snapshot.pipelines],
@@ -110,14 +118,14 @@ def _assemble(snapshot: Snapshot, result: BuildResult, assembly: Assembly, repla
 
 def _join(groups: Sequence[ShardGroup]) -> WrittenField:
     """Sort an indexed field's shards by stored field."""
-    layout, start = None, 0
-    for group in groups:
-        assert group.layout is not None
-        layout = check_layout(group.layout, layout, start)
-        start += group.rows
-    assert layout is not None
-    leaves = enumerate(layout.leaves.items())
-    return WrittenField(layout.node, {name: (leaf, [g.files[place] for g in groups]) for place, (name, leaf) in leaves})
+    layout = groups[0].layout
+    assert layout is not None and all(group.layout == layout for group in groups)
+    files = {}
+    for place, (name, leaf) in enumerate(layout.leaves.items()):
+        files[name] = leaf, [group.files[place] for group in groups]
+    if not any(group.patches for group in groups):
+        return WrittenField(layout.node, files)
+    return WrittenField(layout.node, files, [group.patches or empty_rows(group.rows) for group in groups])
 
 
 def _add_extras(
@@ -146,7 +154,7 @@ def _add_extras(
         add("source_indices", Leaf("number", "int64"), map(Block, indices))
     if result.dependencies:
         add(dependencies.DEPENDENCIES, _TEXT, [dependencies.as_block(result.dependencies)], own_length=True)
-    for node, stored in written:
+    for node, stored, _ in written:
         for name, (_, files) in stored.items():
             is_info = name not in field_names(node)
             if is_info and any(file.size for file in files):
@@ -160,10 +168,10 @@ def _keys_block(group: ShardGroup) -> Block:
 
 
 def _on_disk(snapshot: Snapshot, file: ShardFile) -> ShardFile:
-    """A shard of `info`, written now if its images had none and so it was never stored."""
+    """A shard of `info` or of patches, written now if all of its rows are empty and so it was never stored."""
     if file.path:
         return file
-    writer = ShardWriter(snapshot.output.scratch(), snapshot.options.format, INFO.stored)
+    writer = ShardWriter(snapshot.output.scratch(), snapshot.options.format, "uint8")
     writer.add(Block(np.empty((file.rows, 0), np.uint8)))
     return writer.finish(file.rows)
 

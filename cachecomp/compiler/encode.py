@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cachecomp.compiler.recorder import Recorder, hooks
-from cachecomp.compiler.rows import Row, flatten_row, name_of
+from cachecomp.compiler.rows import Row, name_of
 from cachecomp.errors import BadSample, CacheError
 from cachecomp.sources.keys import index_key
 from cachecomp.sources.source import Encoded, Loaded, RowReader
@@ -145,7 +145,7 @@ class SampleEncoder:
         for item in items:
             loaded = self._load(reading, item, recorder if records_reader else None)
             if type(loaded.value) is Encoded:
-                yield Row(loaded.key, loaded.value.layout, loaded.value.arrays, loaded.warned)
+                yield Row(loaded.key, item, loaded.value, loaded.warned)
             elif fault := loaded.fault or sliver_fault(loaded.value, short_side):
                 yield self._skipped(item, loaded.key, fault)
             else:
@@ -153,7 +153,7 @@ class SampleEncoder:
                     value = recorder.call(self.transform, loaded.value, item)
                 else:
                     value = self.transform(loaded.value, item)
-                yield Row(loaded.key, *flatten_row(value, self.name, self.pipelines, item), loaded.warned)
+                yield Row(loaded.key, item, value, loaded.warned)
 
     def _load(self, reading: Iterator[Loaded], item: Any, recorder: Recorder | None) -> Loaded:
         try:
@@ -167,7 +167,7 @@ class SampleEncoder:
 
     def _skipped(self, item: Any, key: bytes, fault: BadSample) -> Row:
         if self.skip:
-            return Row(key, fault=str(fault))
+            return Row(key, item, fault=str(fault))
         remedy = "Mend or remove it, or set on_error to skip."
         raise LoadFailed(f"Cannot load {name_of(item)}: {str(fault).rstrip('.')}. {remedy}") from fault.__cause__
 

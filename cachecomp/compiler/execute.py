@@ -17,7 +17,7 @@ from cachecomp.compiler.named import named_by
 from cachecomp.compiler.plan import BuildPlan, require_rows
 from cachecomp.compiler.probe import wanted_rows
 from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.reuse import ReuseIndex, stored_files, stored_nodes
+from cachecomp.compiler.reuse import ReuseIndex, stored_files, stored_nodes, stored_patches
 from cachecomp.compiler.schedule import schedule
 from cachecomp.compiler.shard_group import ShardGroup
 from cachecomp.compiler.streamed import WrittenField, write_streamed
@@ -90,6 +90,7 @@ class _FieldRun:
         environment = Environment.current(snapshot.toolchain, not probed.encoder.reader.applies_steps)
         self._job = Job(
             encoder=probed.encoder,
+            template=probed.template,
             fingerprint=self._field.fingerprint,
             format=snapshot.options.format,
             staging=snapshot.output.staging,
@@ -171,7 +172,10 @@ def _streamed(plan: BuildPlan, wanted: Ints | None, recorder: Recorder) -> dict[
     if previous and plan.keeps_streamed_fields and np.array_equal(wanted, plan.probe.wanted):  # type: ignore[arg-type]
         nodes = stored_nodes(snapshot.source.schema.sample, previous.manifest.sample)
         streamed = {name: node for name, node in nodes.items() if name not in plan.fields}
-        return {name: WrittenField(node, stored_files(previous, node)) for name, node in streamed.items()}
+        return {
+            name: WrittenField(node, stored_files(previous, node), stored_patches(previous, name))
+            for name, node in streamed.items()
+        }
     if wanted is not None:
         keep = np.zeros(len(next(iter(snapshot.fields.values())).source.items), np.bool_)
         keep[wanted] = True

@@ -3,6 +3,7 @@
 That checks the rows which look reusable, tries skipped ones again, and measures the size and cost of the missing ones.
 """
 
+import collections
 import statistics
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,19 +20,26 @@ from cachecomp.compiler.encode import SampleEncoder
 from cachecomp.compiler.identity import Change, StaleReason
 from cachecomp.compiler.recorder import Recorder
 from cachecomp.compiler.reuse import ReuseIndex
-from cachecomp.compiler.rows import Row, check_layout, name_of
+from cachecomp.compiler.rows import name_of, template_of
 from cachecomp.compiler.scan import FieldSnapshot, Snapshot
 from cachecomp.compiler.shard_group import ShardGroup
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints
 from cachecomp.sources.keys import Keys, as_keys, find
+from cachecomp.sources.source import Encoded
 from cachecomp.steps.restore import restore
+from cachecomp.store.block import Block
+from cachecomp.store.layouts import is_blank, may_vary
+from cachecomp.store.row_writer import RowWriter, Template
+from cachecomp.store.structure import flatten_sample
+
+_MOST_IRREGULAR = 0.75  # Of the new rows. With more, the old rows are made again, in the layout of the new.
 
 
 class Measurement(NamedTuple):
     """Some of the rows that have to be made."""
 
-    rows: Sequence[Row] = ()
+    rows: Sequence[Encoded] = ()  # As they will be stored.
     items: Sequence[Any] = ()  # Those that gave the rows.
     seconds: float = 0.0  # For one row.
 
@@ -41,6 +49,7 @@ class FieldProbe:
     """What running a few rows showed of an indexed field."""
 
     encoder: SampleEncoder  # With the quickest reader that was found to be exact.
+    template: Template  # All rows are stored by it.
     reusable: ReuseIndex
     corrupt: Sequence[ShardGroup]
     faults: Mapping[str, str]  # Of the rows that still fail.
@@ -85,10 +94,13 @@ def probe(snapshot: Snapshot) -> Probe:
         field = snapshot.fields[name]
         missing = wanted[:0] if is_current else wanted[find(field.keys.keys[wanted], reusable.keys) < 0]
         encoder = field.encoder.with_fast_reader() if len(missing) else field.encoder
-        measured = _measure(field, encoder, missing, bool(reusable.groups), recorder)
+        made = _make_enough(field, encoder, missing, bool(reusable.groups), recorder)
+        template = _template(encoder, made.values, reusable, mostly_new=2 * len(missing) > len(wanted))
+        reusable = reusable.with_layout(template.layout)
+        measured = Measurement(_as_stored(made.values, template)[0], made.items, made.seconds)
         if snapshot.options.try_live_steps and measured.items:
             _try_live_steps(field.encoder, measured.items[0])
-        fields[name] = FieldProbe(encoder, reusable, corrupt, faults, measured)
+        fields[name] = FieldProbe(encoder, template, reusable, corrupt, faults, measured)
     return Probe(fields, wanted, changes if snapshot.previous else [], is_current, frozenset(recorder.dependencies))
 
 
@@ -136,35 +148,80 @@ def _retry_faults(field: FieldSnapshot, recorder: Recorder) -> dict[str, str]:
     return faults
 
 
-def _measure(
-    field: FieldSnapshot, encoder: SampleEncoder, missing: Ints, knows_sizes: bool, recorder: Recorder
-) -> Measurement:
-    """Make a few of the missing rows, and more of them if that is cheap or if their sizes differ."""
-    measured = _make_some(field, encoder, missing, tuning.PROBED_ROWS, recorder)
-    is_cheap = len(missing) > tuning.MANY_ROWS and measured.seconds < tuning.QUICK_ROW_SECONDS
-    sizes_differ = len({row.arrays[0].shape for row in measured.rows if row.arrays}) > 1
-    if is_cheap or (sizes_differ and not knows_sizes):
-        return _make_some(field, encoder, missing, tuning.PROBED_ROWS_AT_MOST, recorder)
-    return measured
+class _Made(NamedTuple):
+    """Copies of some rows' values."""
+
+    values: Sequence[Any] = ()
+    items: Sequence[Any] = ()
+    seconds: float = 0.0  # For one row.
 
 
-def _make_some(field: FieldSnapshot, encoder: SampleEncoder, rows: Ints, count: int, recorder: Recorder) -> Measurement:
+def _make_enough(
+    field: FieldSnapshot, encoder: SampleEncoder, missing: Ints, has_rows: bool, recorder: Recorder
+) -> _Made:
+    """Make a few of the missing rows, and more of them if that is cheap or if they differ.
+
+    `has_rows` says that some exist already, which tell the sizes and the layout.
+    """
+    count = tuning.PROBED_ROWS
+    made = _make_some(field, encoder, missing, count, recorder)
+    is_cheap = len(missing) > tuning.MANY_ROWS and made.seconds < tuning.QUICK_ROW_SECONDS
+    if count < len(missing) and (is_cheap or (not has_rows and (may_vary(made.values) or _sizes_differ(made.values)))):
+        count = tuning.PROBED_ROWS_AT_MOST
+        made = _make_some(field, encoder, missing, count, recorder)
+    while count < len(missing) and not has_rows and all(map(is_blank, made.values)):
+        count *= 4
+        made = _make_some(field, encoder, missing, count, recorder)
+    return made
+
+
+def _sizes_differ(values: Sequence[Any]) -> bool:
+    """Whether the first field, which is usually the input, has rows of several shapes."""
+    return len({array.shape for value in values for array in flatten_sample(value, "")[1][:1]}) > 1
+
+
+def _make_some(field: FieldSnapshot, encoder: SampleEncoder, rows: Ints, count: int, recorder: Recorder) -> _Made:
     if not len(rows):
-        return Measurement()
+        return _Made()
     places = np.unique(np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int))
     items = [field.source.items[row] for row in rows[places].tolist()]
-    good_rows, good_items, seconds, layout = [], [], [], None
+    values, good_items, seconds = [], [], []
     started = time.perf_counter()
-    for row, item in zip(encoder.rows(items, recorder), items, strict=True):
+    for row in encoder.rows(items, recorder):
         seconds.append(time.perf_counter() - started)
-        if row.layout is not None:
-            layout = check_layout(row.layout, layout, item)
-            good_rows.append(row)
-            good_items.append(item)
+        if row.fault is None:
+            values.append(row.copy_of_value())
+            good_items.append(row.item)
         started = time.perf_counter()
     # The first also pays for imports, and any may meet a pause.
     cost = statistics.median_low(seconds) if len(seconds) > tuning.PROBED_ROWS else min(seconds)
-    return Measurement(good_rows, good_items, cost)
+    return _Made(values, good_items, cost)
+
+
+def _template(encoder: SampleEncoder, values: Sequence[Any], reusable: ReuseIndex, mostly_new: bool) -> Template:
+    """Keep the layout of the rows that exist, unless most rows are new and hardly any of those fit it."""
+    if reusable.groups:
+        rows = collections.Counter[str]()
+        for group in reusable.groups:
+            rows[repr(group.layout)] += group.rows
+        earlier = max(reusable.groups, key=lambda group: rows[repr(group.layout)]).template()
+        examples = [value for value in values if not is_blank(value)]
+        if not mostly_new or _as_stored(examples, earlier)[1] <= _MOST_IRREGULAR * len(examples):
+            return earlier
+    return template_of(values or [None], encoder.name, encoder.pipelines)
+
+
+def _as_stored(values: Sequence[Any], template: Template) -> tuple[list[Encoded], int]:
+    """Split values into the fields of a layout. Also returns how many of them are irregular."""
+    fields: list[list[Block]] = [[] for _ in template.layout.leaves]
+    patches: list[Block] = []
+    writer = RowWriter(template, [blocks.append for blocks in fields], lambda: patches.append)
+    for value in values:
+        writer.add(value)
+    writer.flush()
+    columns = [[row for block in blocks for row in block.rows()] for blocks in fields]
+    rows = [Encoded(template.layout, list(arrays)) for arrays in zip(*columns, strict=True)]
+    return rows, sum(bool(patch.size) for block in patches for patch in block.rows())
 
 
 def _try_live_steps(encoder: SampleEncoder, item: Any) -> None:

@@ -11,6 +11,7 @@ from cachecomp.kernels.ops import Ints
 from cachecomp.sources.keys import Keys, as_keys, find
 from cachecomp.store.generation import Generation
 from cachecomp.store.image_info import INFO, info_name
+from cachecomp.store.irregular import patches_name
 from cachecomp.store.leaf import Leaf
 from cachecomp.store.manifest import FieldRecord
 from cachecomp.store.shards import ShardFile, pack
@@ -33,9 +34,13 @@ class ReuseIndex:
         numbers = np.searchsorted(self._starts, found, side="right") - 1
         return numbers, found - self._starts[numbers]
 
+    def with_layout(self, layout: Layout) -> "ReuseIndex":
+        """The index of the groups that have this layout."""
+        return self.without({group.id for group in self.groups if group.layout != layout})
+
     def without(self, ids: Collection[str]) -> "ReuseIndex":
         """The index of all groups but these."""
-        return ReuseIndex(group for group in self.groups if group.id not in ids)
+        return ReuseIndex(group for group in self.groups if group.id not in ids) if ids else self
 
 
 def keys_name(field: str) -> str:
@@ -63,8 +68,21 @@ def stored_files(generation: Generation, node: Node) -> dict[str, tuple[Leaf, li
         if info := manifest.extras.get(info_name(name)):
             found[info_name(name)] = INFO, _shard_files(generation, info)
         else:  # Where every `info` is empty, none is stored.
-            found[info_name(name)] = INFO, [ShardFile("", 0, 0, _CHECKSUM_OF_NOTHING, f.rows, (0,)) for f in files]
+            found[info_name(name)] = INFO, [empty_rows(file.rows) for file in files]
     return found
+
+
+def stored_patches(generation: Generation, name: str) -> list[ShardFile]:
+    """The shards of patches for one of the source's fields. There are none if all of its rows are regular."""
+    manifest = generation.manifest
+    if patches_name(name) not in manifest.patches:
+        return []
+    return _shard_files(generation, manifest.extras[patches_name(name)])
+
+
+def empty_rows(rows: int) -> ShardFile:
+    """Stands for a shard of empty rows that has no file."""
+    return ShardFile("", 0, 0, _CHECKSUM_OF_NOTHING, rows, (0,))
 
 
 def _shard_files(generation: Generation, field: FieldRecord) -> list[ShardFile]:
@@ -86,6 +104,8 @@ def published_groups(generation: Generation, name: str, damaged: Collection[str]
     names = field_names(provenance.node)
     fields = [manifest.fields[name] for name in names]
     fields += [manifest.extras[info_name(name)] for name in names if info_name(name) in manifest.extras]
+    if patches_name(name) in manifest.patches:
+        fields.append(manifest.extras[patches_name(name)])
     keys_field = manifest.extras[keys_name(name)]
     needed_for_all = [keys_field, *(field.index for field in fields if field.index)]
     if any(shard.path in damaged for field in needed_for_all for shard in field.shards):
@@ -93,6 +113,7 @@ def published_groups(generation: Generation, name: str, damaged: Collection[str]
     try:
         keys = generation.reader(keys_field).whole().data
         stored = stored_files(generation, provenance.node)
+        patches = stored_patches(generation, name)
     except CacheError:
         return []
     leaves = {name: leaf for name, (leaf, _) in stored.items()}
@@ -108,7 +129,7 @@ def published_groups(generation: Generation, name: str, damaged: Collection[str]
             format=manifest.format,
             chunk_rows=shard_rows,
             layout=layout,
-            files=list(files),
+            files=[*files, *(file for file in patches[number : number + 1] if file.size)],
             keys=rows[:, :16].tobytes(),
             warned=rows[:, 16].tobytes(),
             has_published_rows=True,

@@ -1,6 +1,6 @@
-"""A row as it is stored: its layout and arrays."""
+"""A row of one of the source's fields, from its value to the arrays that are stored."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -8,23 +8,45 @@ from numpy.typing import NDArray
 from cachecomp.errors import CacheError
 from cachecomp.sources.source import Encoded, sample_arrays
 from cachecomp.steps.pipeline import Pipeline
-from cachecomp.store.leaf import Leaf, planar
-from cachecomp.store.structure import Layout, flatten_sample, member_node
+from cachecomp.store.layouts import typical
+from cachecomp.store.leaf import Leaf, is_pixels, planar
+from cachecomp.store.packing import UNSTORABLE, pack, unpack
+from cachecomp.store.row_writer import RowWriter, Template
+from cachecomp.store.structure import flatten_sample, member_node, value_of
+
+_LONGEST_KEY = 40
+_DEEPEST_MEMBER = 6
 
 
 class Row(NamedTuple):
-    """One row as it is stored, or the reason why it is skipped."""
+    """One row after the cached steps, or the reason why it is skipped."""
 
     key: bytes
-    layout: Layout | None = None
-    arrays: Sequence[NDArray[Any]] = ()  # One for each field of the layout.
+    item: Any  # What the reader knows it by.
+    value: Any = None  # The source may fill it again for the next row. `Encoded` if the reader has split it already.
     warned: bool = False
     fault: str | None = None
 
     @property
     def content(self) -> dict[str, NDArray[Any]]:
-        """The arrays of the sample's fields. An image's `info` is left out: a new ICC profile, say, holds the time."""
-        return {} if self.layout is None else sample_arrays(self.layout, self.arrays)
+        """The value's arrays, by member. An image's `info` is left out: a new ICC profile, say, holds the time."""
+        if self.fault is not None:
+            return {}
+        if type(self.value) is Encoded:
+            return sample_arrays(*self.value)
+        try:
+            return sample_arrays(*flatten_sample(self.value, ""))
+        except UNSTORABLE as error:
+            raise cannot_store(self.value, self.item, error) from error
+
+    def copy_of_value(self) -> Any:
+        """The value as a cache would give it back."""
+        if type(self.value) is Encoded:
+            return value_of(self.value.layout, self.value.arrays, self.value.layout.node)
+        try:
+            return unpack(pack(self.value))
+        except UNSTORABLE as error:
+            raise cannot_store(self.value, self.item, error) from error
 
 
 def name_of(item: Any) -> str:
@@ -32,30 +54,59 @@ def name_of(item: Any) -> str:
     return item if isinstance(item, str) else f"sample {item}"
 
 
-def check_layout(layout: Layout, expected: Layout | None, item: Any) -> Layout:
-    """Return a row's layout, provided that it is that of the rows before it."""
-    if expected is not None and layout is not expected and layout != expected:
-        raise CacheError(
-            f"Samples must agree in structure and types, but {name_of(item)} is {layout} and others are {expected}. "
-            "Convert them to one form, in the dataset or in a cached() step."
-        )
-    return layout
-
-
-def flatten_row(value: Any, field: str, pipelines: Sequence[Pipeline], item: Any) -> Encoded:
-    """Split a value of one of the source's fields into the arrays that are stored."""
+def write_row(writer: RowWriter, row: Row) -> None:
+    """Append a row that was not skipped."""
+    value = row.value
+    if type(value) is Encoded:
+        if value.layout == writer.layout:
+            writer.add_arrays(value.arrays)
+            return
+        value = row.copy_of_value()
     try:
-        layout, arrays = flatten_sample(value, field)
-    except (TypeError, OverflowError, OSError) as error:
-        raise CacheError(
-            f"Cannot store {name_of(item)}: {error}. Samples may hold tensors, arrays, PIL images, numbers and "
-            "strings, in tuples, lists and dicts."
-        ) from error
+        writer.add(value)
+    except UNSTORABLE as error:
+        if isinstance(error, OSError) and error.errno:  # The disk's, not the sample's.
+            raise
+        raise cannot_store(value, row.item, error) from error
+
+
+def template_of(values: Sequence[Any], field: str, pipelines: Sequence[Pipeline]) -> Template:
+    """Choose how a field's rows are stored, judging by some of its values."""
+    layout, arrays = flatten_sample(typical(values), field)
+    if not arrays:  # Only empty containers. Rows are counted by their fields, so there must be one.
+        layout, arrays = flatten_sample(None, field)
     # A numpy image that live steps turn into a tensor is stored planar, which is what the kernels read.
     for pipeline in pipelines:
         name = member_node(layout.node, pipeline.members[0] if pipeline.members else None)
-        if pipeline.takes_pixels and isinstance(name, str) and layout.leaves[name] == Leaf("array", "uint8"):
+        if pipeline.takes_pixels and isinstance(name, str):
             place = list(layout.leaves).index(name)
-            if arrays[place].ndim == 3 and arrays[place].shape[2] <= 4:
+            if is_pixels(layout.leaves[name], arrays[place].shape):
                 layout.leaves[name], arrays[place] = Leaf("pixels", "uint8"), planar(arrays[place])
-    return Encoded(layout, arrays)
+    return Template(layout, tuple(array.shape for array in arrays))
+
+
+def cannot_store(value: Any, item: Any, error: Exception) -> CacheError:
+    """The error for a value that cannot be stored, which names the sample and the member that is to blame."""
+    member = "".join(f"[{repr(key)[:_LONGEST_KEY]}]" for key in _path_to_fault(value))
+    reason = "it contains itself, or is nested too deeply" if isinstance(error, RecursionError) else error
+    return CacheError(
+        f"Cannot store {name_of(item)}{f', member {member}' if member else ''}: {reason}. Samples may hold tensors, "
+        "arrays, PIL images, numbers, strings and None, in tuples, lists and dicts."
+    )
+
+
+def _path_to_fault(value: Any) -> list[Any]:
+    """The keys that lead to the first member that cannot be stored."""
+    path: list[Any] = []
+    while isinstance(value, Mapping | tuple | list) and len(path) < _DEEPEST_MEMBER:
+        members = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, member in members:
+            try:
+                pack(member)
+            except UNSTORABLE:
+                path.append(key)
+                value = member
+                break
+        else:
+            break
+    return path

@@ -1,20 +1,24 @@
 """A shard group: the same rows of each stored field that one indexed field makes. It is the unit of work and reuse."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from cachecomp.compiler.dependencies import Dependency
-from cachecomp.compiler.rows import Row
 from cachecomp.store.integrity import checksum_holds
+from cachecomp.store.irregular import PATCHES, decode_patch, patched
 from cachecomp.store.manifest import Format
 from cachecomp.store.notes import read_checked, with_checksum
+from cachecomp.store.row_writer import Template
 from cachecomp.store.shards import ShardFile
-from cachecomp.store.structure import Layout
+from cachecomp.store.structure import Layout, value_of
 
 STAGED_PREFIX = "group-"
 _RECORD = "group.msgpack"
@@ -29,7 +33,7 @@ class ShardGroup(msgspec.Struct, frozen=True, kw_only=True):
     format: Format
     chunk_rows: int  # What a Zarr chunk is padded to.
     layout: Layout | None  # None if every row was skipped.
-    files: list[ShardFile]  # One for each field of the layout.
+    files: list[ShardFile]  # One for each field of the layout, then one of patches if any row is irregular.
     keys: bytes  # 16 for each row.
     warned: bytes  # One for each row.
     # What its task learnt of each row that it was given, stored or skipped:
@@ -48,6 +52,21 @@ class ShardGroup(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_staged(self) -> bool:
         return self.id.startswith(STAGED_PREFIX)
+
+    @property
+    def patches(self) -> ShardFile | None:
+        """The file of its rows' patches, unless all are regular."""
+        return self.files[-1] if self.layout and len(self.files) > len(self.layout.leaves) else None
+
+    def template(self) -> Template:
+        """The template for rows that are to go beside its own."""
+        assert self.layout is not None
+        shapes = []
+        for file in self.files[: len(self.layout.leaves)]:
+            sizes = file.shapes.prod(axis=1)
+            smallest = np.argmin(np.where(sizes > 0, sizes, sizes.max() + 1))
+            shapes.append(tuple(file.shapes[smallest].tolist()))
+        return Template(self.layout, tuple(shapes))
 
     def is_intact(self) -> bool:
         """Read its files, and compare them with their checksums."""
@@ -70,17 +89,28 @@ def staged_groups(staging: Path) -> Iterator[ShardGroup]:
             yield msgspec.structs.replace(group, id=record.parent.name, files=files)
 
 
+class StoredRow(NamedTuple):
+    """One row of a shard group."""
+
+    key: bytes
+    arrays: list[NDArray[Any]]  # One for each field of the layout.
+    patch: bytes
+    warned: bool
+
+
 class GroupReader:
     """Reads single rows back from a shard group."""
 
     def __init__(self, group: ShardGroup) -> None:
         assert group.layout is not None
-        self._group = group
-        self._dtypes = [np.dtype(leaf.stored) for leaf in group.layout.leaves.values()]
+        self._group, self._layout = group, group.layout
+        leaves = [*group.layout.leaves.values(), PATCHES][: len(group.files)]
+        self._dtypes = [np.dtype(leaf.stored) for leaf in leaves]
         self._shapes = [file.shapes for file in group.files]
         self._starts = [np.r_[0, shapes.prod(axis=1).cumsum()] for shapes in self._shapes]
 
-    def row(self, place: int) -> Row:
+    def row(self, place: int) -> StoredRow:
+        """A row as it is stored."""
         group, arrays = self._group, []
         for file, dtype, shapes, starts in zip(group.files, self._dtypes, self._shapes, self._starts, strict=True):
             start, end = starts[place : place + 2].tolist()
@@ -90,4 +120,10 @@ class GroupReader:
                     opened.seek(file.offset + start * dtype.itemsize)
                     data = opened.read((end - start) * dtype.itemsize)
             arrays.append(np.frombuffer(data, dtype).reshape(shapes[place]))
-        return Row(group.keys[16 * place : 16 * place + 16], group.layout, arrays, bool(group.warned[place]))
+        patch = arrays.pop().tobytes() if group.patches else b""
+        return StoredRow(group.keys[16 * place : 16 * place + 16], arrays, patch, bool(group.warned[place]))
+
+    def value(self, place: int) -> Any:
+        """The value that a row stands for."""
+        row, node = self.row(place), self._layout.node
+        return patched(decode_patch(row.patch, node), node, functools.partial(value_of, self._layout, row.arrays))

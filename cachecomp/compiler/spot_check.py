@@ -2,7 +2,7 @@
 
 import bisect
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +12,17 @@ from cachecomp import tuning
 from cachecomp.compiler.encode import InMemory, LoadFailed, SampleEncoder
 from cachecomp.compiler.pipelines import pipelines_of
 from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.reuse import ReuseIndex, stored_nodes
+from cachecomp.compiler.reuse import ReuseIndex
 from cachecomp.compiler.rows import Row, name_of
 from cachecomp.compiler.scan import FieldSnapshot, Snapshot
 from cachecomp.compiler.shard_group import GroupReader, ShardGroup
+from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints
+from cachecomp.sources.source import sample_arrays
 from cachecomp.store.block import Block
 from cachecomp.store.generation import Generation
-from cachecomp.store.leaf import decoder
-from cachecomp.store.structure import field_names
+from cachecomp.store.packing import decoder
+from cachecomp.store.structure import field_names, flatten_sample, key_of_field
 
 _ROUNDING = 1e-5  # Of a row's largest value. A sum of floats changes by about that with the number of threads.
 
@@ -74,7 +76,7 @@ def check_streamed(snapshot: Snapshot, previous: Generation, recorder: Recorder)
     source, schema = snapshot.source, snapshot.source.schema
     skipped = sorted(row.index for row in previous.manifest.skipped)
     first_partition = None
-    for name, node in stored_nodes(schema.sample, previous.manifest.sample).items():
+    for name in field_names(schema.sample):
         pipelines = pipelines_of(name, schema, snapshot.pipelines)
         is_copied = name in schema.leaves and not any(pipeline.cached for pipeline in pipelines)
         if name in source.indexed or is_copied:
@@ -85,24 +87,30 @@ def check_streamed(snapshot: Snapshot, previous: Generation, recorder: Recorder)
         encoder = SampleEncoder(name, InMemory(values), pipelines)
         for index in choose(np.setdiff1d(np.arange(len(values)), skipped)):
             made, place = encoder.row(index, recorder), index - bisect.bisect(skipped, index)
-            stored = {field: previous.reader(previous.manifest.fields[field]).row(place) for field in field_names(node)}
-            if made.layout is None or made.layout.node != node or not _has_arrays(made, stored):
+            if not _is_same_value(made, previous.samples.member(place, key_of_field(schema.sample, name))):
                 return name_of(index)
     return None
 
 
 def is_stored(made: Row, group: ShardGroup, place: int) -> bool:
     """Whether a row that was just made equals one of a group's."""
-    if made.layout is None or made.layout != group.layout:
+    if made.fault is not None or group.layout is None:
         return False
     try:
-        return _has_arrays(made, GroupReader(group).row(place).content)
-    except (OSError, ValueError):  # A staged shard that a power cut emptied.
+        stored = GroupReader(group).value(place)
+    except (OSError, ValueError, TypeError, KeyError, CacheError):  # A shard that the disk or a power cut has changed.
         return False
+    return _is_same_value(made, stored)
 
 
-def _has_arrays(made: Row, stored: Mapping[str, NDArray[Any]]) -> bool:
-    return all(_is_same(array, stored[name]) for name, array in made.content.items())
+def _is_same_value(made: Row, stored: Any) -> bool:
+    """Whether a row that was just made has a stored value's structure, types and content."""
+    layout, arrays = flatten_sample(made.copy_of_value(), "")
+    stored_layout, stored_arrays = flatten_sample(stored, "")
+    if layout != stored_layout:
+        return False
+    pairs = zip(sample_arrays(layout, arrays).values(), sample_arrays(layout, stored_arrays).values(), strict=True)
+    return all(_is_same(array, stored_array) for array, stored_array in pairs)
 
 
 def _is_same(made: NDArray[Any], stored: NDArray[Any]) -> bool:

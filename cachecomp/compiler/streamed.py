@@ -1,7 +1,7 @@
 """Writes a source's streamed fields: labels, a table's columns, the samples of an iterable dataset."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,17 @@ from cachecomp import tuning
 from cachecomp.compiler.encode import InMemory, SampleEncoder
 from cachecomp.compiler.pipelines import pipelines_of
 from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.rows import check_layout
+from cachecomp.compiler.rows import template_of, write_row
 from cachecomp.compiler.scan import Snapshot
 from cachecomp.errors import CacheError
 from cachecomp.store.block import Block
-from cachecomp.store.leaf import Leaf, decoder
+from cachecomp.store.irregular import PATCHES
+from cachecomp.store.layouts import is_blank
+from cachecomp.store.leaf import Leaf
+from cachecomp.store.packing import decoder
+from cachecomp.store.row_writer import RowWriter, Sink
 from cachecomp.store.shards import FieldWriter, ShardFile
-from cachecomp.store.structure import Layout, Node
+from cachecomp.store.structure import Node
 
 _CHANGED = "The source changed while it was being read. Build again."
 
@@ -27,6 +31,7 @@ class WrittenField(NamedTuple):
 
     node: Node
     files: dict[str, tuple[Leaf, list[ShardFile]]]
+    patches: Sequence[ShardFile] = ()  # Empty if all rows are regular.
 
 
 def write_streamed(
@@ -71,14 +76,17 @@ class _StreamWriter:
         self._has_steps = any(pipeline.cached or pipeline.max_short_side for pipeline in pipelines)
         self._partition = InMemory()
         self._encoder = SampleEncoder(name, self._partition, pipelines)
-        self._layout: Layout | None = None
-        self._writers: dict[str, tuple[Leaf, FieldWriter]] = {}
+        self._first_values: list[Any] = []  # They wait until enough of them have come to choose a layout.
+        self._examples = 0  # Among those, the ones that are not blank.
+        self._rows: RowWriter | None = None
+        self._fields: dict[str, tuple[Leaf, FieldWriter]] = {}
+        self._patches: FieldWriter | None = None
 
     def add(self, rows: Block | list[Any], start: int) -> None:
         if isinstance(rows, Block):
             leaf = self._snapshot.source.schema.leaves[self._name]
             if not self._has_steps:
-                self._write(self._name, leaf, rows)
+                self._sink(self._name, leaf)(rows)
                 return
             rows = list(map(decoder(leaf), rows.rows()))
         self._partition.values, self._partition.start = rows, start
@@ -86,25 +94,46 @@ class _StreamWriter:
             self._encode(range(first, min(first + tuning.STREAMED_ROWS_AT_ONCE, start + len(rows))))
 
     def _encode(self, indices: range) -> None:
-        made = []
-        for row, index in zip(self._encoder.rows(indices, self._recorder), indices, strict=True):
-            assert row.layout is not None
-            self._layout = check_layout(row.layout, self._layout, index)
-            made.append(row.arrays)
-        assert self._layout is not None
-        for (name, leaf), arrays in zip(self._layout.leaves.items(), zip(*made, strict=True), strict=True):
-            self._write(name, leaf, Block.of_rows(arrays))
+        for row in self._encoder.rows(indices, self._recorder):
+            if self._rows:
+                write_row(self._rows, row)
+                continue
+            self._first_values.append(row.copy_of_value())
+            self._examples += not is_blank(row.value)
+            if self._examples == tuning.PROBED_ROWS_AT_MOST:
+                self._choose_layout()
 
-    def _write(self, name: str, leaf: Leaf, block: Block) -> None:
-        if name not in self._writers:
-            stem, format = self._snapshot.output.scratch(), self._snapshot.options.format
-            self._writers[name] = leaf, FieldWriter(stem, format, leaf.stored)
-        self._writers[name][1].add(block)
+    def _choose_layout(self) -> None:
+        template = template_of(self._first_values, self._name, self._encoder.pipelines)
+        sinks = [self._sink(name, leaf) for name, leaf in template.layout.leaves.items()]
+        self._rows = RowWriter(template, sinks, self._open_patches)
+        for value in self._first_values:
+            self._rows.add(value)
+        self._first_values = []
+
+    def _sink(self, name: str, leaf: Leaf) -> Sink:
+        if name not in self._fields:
+            self._fields[name] = leaf, self._new_writer(leaf)
+        return self._fields[name][1].add
+
+    def _open_patches(self) -> Sink:
+        self._patches = self._new_writer(PATCHES)
+        return self._patches.add
+
+    def _new_writer(self, leaf: Leaf) -> FieldWriter:
+        return FieldWriter(self._snapshot.output.scratch(), self._snapshot.options.format, leaf.stored)
 
     def finish(self) -> WrittenField:
-        files = {name: (leaf, writer.finish()) for name, (leaf, writer) in self._writers.items()}
-        return WrittenField(self._layout.node if self._layout else self._name, files)
+        if self._first_values:
+            self._choose_layout()
+        if self._rows:
+            self._rows.flush()
+        files = {name: (leaf, writer.finish()) for name, (leaf, writer) in self._fields.items()}
+        patches = self._patches.finish() if self._patches else ()
+        return WrittenField(self._rows.layout.node if self._rows else self._name, files, patches)
 
     def abandon(self) -> None:
-        for _, writer in self._writers.values():
+        for _, writer in self._fields.values():
             writer.abandon()
+        if self._patches:
+            self._patches.abandon()

@@ -8,19 +8,22 @@ import signal
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachecomp.compiler.dependencies import Dependency
 from cachecomp.compiler.encode import SampleEncoder
 from cachecomp.compiler.environment import Environment, UnfitWorker, adopted
 from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.rows import Row, check_layout
+from cachecomp.compiler.rows import write_row
 from cachecomp.compiler.shard_group import STAGED_PREFIX, GroupReader, ShardGroup
 from cachecomp.kernels.ops import Ints
+from cachecomp.store.irregular import PATCHES
+from cachecomp.store.leaf import Leaf
 from cachecomp.store.manifest import Format
+from cachecomp.store.row_writer import RowWriter, Sink, Template
 from cachecomp.store.shards import ShardWriter
 
 Variables = Mapping[str, str | None]
@@ -31,6 +34,7 @@ class Job:
     """What all tasks of a field share. It is sent to other processes once, as a file."""
 
     encoder: SampleEncoder
+    template: Template
     fingerprint: str
     format: Format
     staging: Path
@@ -55,38 +59,32 @@ def run_task(job: Job, task: ShardTask, variables: Variables | None = None) -> S
     """Write a task's shards. Each attempt has its own folder, so a task may be retried."""
     folder = job.staging / f"{STAGED_PREFIX}{uuid.uuid4().hex[:12]}"
     folder.mkdir()
-    recorder, layout = Recorder(variables), None
-    writers: list[ShardWriter] = []
-    seen, keys, warned, faults = [], [], bytearray(), {}
+    recorder, layout = Recorder(variables), job.template.layout
+    shards: list[ShardWriter] = []
     with contextlib.ExitStack() as stack:
-        for row, item in zip(_rows(job.encoder, task, recorder), task.items, strict=True):
-            seen.append(row.key)
-            if row.layout is None:
-                faults[row.key.hex()] = row.fault or ""
-                continue
-            if layout is None:
-                for leaf in row.layout.leaves.values():
-                    writers.append(ShardWriter(folder / str(len(writers)), job.format, leaf.stored))
-                    stack.callback(writers[-1].abandon)
-            layout = check_layout(row.layout, layout, item)
-            for place, array in enumerate(row.arrays):
-                writers[place].add_row(array)
-            keys.append(row.key)
-            warned.append(row.warned)
-        files = [writer.finish(task.chunk_rows) for writer in writers]
+
+        def open_shard(leaf: Leaf) -> Sink:
+            shards.append(ShardWriter(folder / str(len(shards)), job.format, leaf.stored))
+            stack.callback(shards[-1].abandon)
+            return shards[-1].add
+
+        writer = RowWriter(job.template, list(map(open_shard, layout.leaves.values())), lambda: open_shard(PATCHES))
+        written = _write_rows(job.encoder, task, recorder, writer)
+        writer.flush()
+        files = [shard.finish(task.chunk_rows) for shard in shards] if writer.rows else []
     inherited = {dependency for source in task.sources for dependency in source.dependencies}
     group = ShardGroup(
         id=folder.name,
         fingerprint=job.fingerprint,
         format=job.format,
         chunk_rows=task.chunk_rows,
-        layout=layout,
+        layout=layout if writer.rows else None,
         files=files,
-        keys=b"".join(keys),
-        warned=bytes(warned),
-        seen_keys=b"".join(seen),
+        keys=b"".join(written.keys),
+        warned=bytes(written.warned),
+        seen_keys=b"".join(written.seen_keys),
         seen_signatures=task.signatures,
-        faults=faults,
+        faults=written.faults,
         dependencies=sorted(job.dependencies | recorder.dependencies | inherited),
         leniency=job.environment.pillow.leniency,
         has_published_rows=any(source.has_published_rows for source in task.sources),
@@ -95,17 +93,38 @@ def run_task(job: Job, task: ShardTask, variables: Variables | None = None) -> S
     return group
 
 
-def _rows(encoder: SampleEncoder, task: ShardTask, recorder: Recorder) -> Iterator[Row]:
-    """Yield the task's rows in order, each copied or made."""
+class _Written(NamedTuple):
+    """What a shard group records of a task's rows."""
+
+    keys: list[bytes]
+    warned: list[bool]
+    seen_keys: list[bytes]  # Also of those that were skipped.
+    faults: dict[str, str]
+
+
+def _write_rows(encoder: SampleEncoder, task: ShardTask, recorder: Recorder, writer: RowWriter) -> _Written:
+    """Write the task's rows in order, each copied or made."""
+    written = _Written([], [], [], {})
     made = encoder.rows([item for place, item in enumerate(task.items) if place not in task.copies], recorder)
     readers = [GroupReader(source) for source in task.sources]
     for place in range(len(task.items)):
         if place in task.copies:
-            source, row = task.copies[place]
-            yield readers[source].row(row)
+            source, number = task.copies[place]
+            key, arrays, patch, warned = readers[source].row(number)
+            writer.add_arrays(arrays, patch)
         else:
-            yield next(made)
+            row = next(made)
+            key, warned = row.key, row.warned
+            if row.fault is not None:
+                written.seen_keys.append(key)
+                written.faults[key.hex()] = row.fault
+                continue
+            write_row(writer, row)
+        written.keys.append(key)
+        written.seen_keys.append(key)
+        written.warned.append(warned)
     next(made, None)  # The encoder makes its last checks as it ends.
+    return written
 
 
 def run_sent_task(job_file: str, variables: Variables, task: ShardTask) -> ShardGroup:

@@ -13,7 +13,8 @@ from torch.utils.data import get_worker_info
 from cachecomp import tuning
 from cachecomp.batch import buffers
 from cachecomp.batch.buffers import Allocate
-from cachecomp.batch.columns import Columns
+from cachecomp.batch.columns import IRREGULAR, Columns, slice_of
+from cachecomp.kernels.ops import Ints
 from cachecomp.loader.datasets import DatasetTree
 from cachecomp.loader.index_iterator import BatchGroup
 from cachecomp.loader.view import DatasetView
@@ -44,6 +45,17 @@ class FetchTask(NamedTuple):
     def split(self) -> Iterator["FetchTask"]:
         """Yields a task for each batch."""
         return (FetchTask(group, self.seed) for group in self.group.split())
+
+    def split_around(self, positions: Ints) -> Iterator["FetchTask"]:
+        """Yields a task for each batch that has one of these samples, and one for each run of batches between."""
+        group = self.group
+        starts = np.cumsum([0, *group.sizes])
+        marked = np.searchsorted(starts, positions, side="right") - 1
+        cuts = np.unique([0, *marked, *(marked + 1), len(group.sizes)]).tolist()
+        for first, end in itertools.pairwise(cuts):
+            start, stop = starts[[first, end]].tolist()
+            indices, sizes = group.indices[start:stop], group.sizes[first:end]
+            yield FetchTask(BatchGroup(indices, sizes, group.position + start, group.number + first), self.seed)
 
     def draws(self) -> CounterRng:
         """Gives the random numbers for its samples."""
@@ -136,15 +148,27 @@ class CpuFetcher(Fetcher[Columns]):
             return self._view.gather(self._rows_of(group.indices), task.draws(), allocate)
 
     def _collate(self, task: FetchTask, read: Columns) -> Iterator[Chunk]:
-        if self._only_splits:
+        if not self._only_splits:
+            yield from self._in_python(task, read)
+        elif IRREGULAR not in read:
             yield self._reader.batches(read, task.group.sizes)
-            return
-        # Each batch is made only as it is taken: the user's code may reuse a buffer, or follow what the loop sets.
+        else:
+            for part in task.split_around(np.flatnonzero(read[IRREGULAR])):
+                start = part.group.position - task.group.position
+                columns = slice_of(read, start, start + len(part.group.indices))
+                if IRREGULAR in columns:
+                    yield from self._in_python(part, columns)
+                else:
+                    yield self._reader.batches(columns, part.group.sizes)
+
+    def _in_python(self, task: FetchTask, read: Columns) -> Iterator[Chunk]:
+        """Makes each batch only as it is taken: the user's code may reuse a buffer, or follow what the loop sets."""
+        may_draw = self._runs_user_code or IRREGULAR in read
         together = 1
         if self._runs_ahead:
             together = max(1, tuning.SAMPLES_AHEAD_IN_PYTHON // max(1, *task.group.sizes))
         held = self._view.generators(self._collate_fn) if self._runs_user_code else []
-        keeps_generators = self._runs_user_code and not get_worker_info()
+        keeps_generators = may_draw and not get_worker_info()
         singles = task.group.split()
         while some := list(itertools.islice(singles, together)):
             with rng.kept(held) if keeps_generators else contextlib.nullcontext():
@@ -153,11 +177,10 @@ class CpuFetcher(Fetcher[Columns]):
 
     def _one_batch(self, task: FetchTask, single: BatchGroup, read: Columns, held: list[Any]) -> Any:
         """Makes one of the task's batches in Python. The user's code is not run again after an error."""
-        if self._runs_user_code:
-            rng.seed_globals(rng.mix(task.seed, single.number), held)
         start = single.position - task.group.position
-        rows = slice(start, start + single.sizes[0])
-        columns = {name: column[rows] for name, column in read.items()}
+        columns = slice_of(read, start, start + single.sizes[0])
+        if self._runs_user_code or IRREGULAR in columns:
+            rng.seed_globals(rng.mix(task.seed, single.number), held)
         try:
             if single.is_sample:
                 return self._collate_fn(self._reader.samples(columns)[0])

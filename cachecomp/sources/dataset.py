@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from cachecomp.sources.dataset_reader import DatasetReader
 from cachecomp.sources.first_use import FirstUse
 from cachecomp.sources.keys import KnownKeys, RowKeys, digest, index_keys
 from cachecomp.sources.object_graph import Part, note_unread
-from cachecomp.sources.sample_schema import infer_schema
+from cachecomp.sources.sample_schema import fullest, infer_schema
 from cachecomp.sources.source import IndexedSource, Source, SourceFingerprint, StreamPartition
 from cachecomp.sources.splitting import SplitDataset, Splitter
 from cachecomp.sources.tensors import TensorSource
@@ -28,6 +28,7 @@ from cachecomp.sources.traced_dataset import END, content
 from cachecomp.sources.wrapping import class_metadata, is_one_shot
 from cachecomp.steps.serving import StoredMethods
 from cachecomp.steps.stream_guard import StreamGuard
+from cachecomp.store.layouts import is_blank, may_vary
 
 _MOST_TRIED = 100  # Samples, to find one that can be read.
 _EMPTY = "The dataset is empty, so there is nothing to build."
@@ -96,18 +97,28 @@ class MapStyleSource(_DatasetSource):
 
     def _open(self) -> None:
         self.indexed = {"": _Samples(self._reader, self._identity.digests["dataset"])}
-        example = self._first_readable() if self._split.example is None else self._split.example
+        example = fullest(self._examples()) if self._split.example is None else self._split.example
         self.schema = infer_schema(example, self._split)
 
-    def _first_readable(self) -> Any:
-        for index in range(min(len(self._reader.original), _MOST_TRIED)):
+    def _examples(self) -> list[Any]:
+        """Read the first, middle and last samples, and failing those the first that can be read and is not None."""
+        length = len(self._reader.original)
+        examples = list(self._readable(sorted({0, length // 2, length - 1})))
+        return examples or list(itertools.islice(self._readable(range(length)), 1))
+
+    def _readable(self, indices: Iterable[int]) -> Iterator[Any]:
+        failures = 0
+        for index in indices:
             try:
                 (loaded,) = self._reader.read([index])
             except Exception:  # The build will name or skip it.
-                continue
-            if loaded.value is not None:
-                return loaded.value
-        return None
+                loaded = None
+            if loaded is None or loaded.fault:
+                failures += 1
+                if failures == _MOST_TRIED:
+                    return
+            elif loaded.value is not None:
+                yield loaded.value
 
 
 class CachedMethodSource(MapStyleSource):
@@ -147,7 +158,12 @@ class IterableSource(_DatasetSource):
         self._first = next(self._rest, [])
         if not self._first:
             raise CacheError(_EMPTY)
-        self.schema = infer_schema(self._first[0], self._split)
+        if may_vary(self._first):
+            for samples in self._rest:
+                self._first += samples
+                if not all(map(is_blank, samples)):
+                    break
+        self.schema = infer_schema(fullest(self._first), self._split)
 
     def partitions(self) -> Iterator[StreamPartition]:
         return ({"": samples} for samples in itertools.chain([self._first], self._rest))

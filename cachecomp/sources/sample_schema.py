@@ -8,9 +8,10 @@ from cachecomp.sources.source import Schema
 from cachecomp.sources.splitting import SplitDataset
 from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
-from cachecomp.store.leaf import encode, is_plain
+from cachecomp.store.layouts import is_blank
+from cachecomp.store.leaf import encode
 from cachecomp.store.nesting import keys_in
-from cachecomp.store.structure import MemberKey
+from cachecomp.store.structure import MemberKey, open_container
 
 
 def infer_schema(example: Any, split: SplitDataset) -> Schema:
@@ -47,6 +48,19 @@ def infer_schema(example: Any, split: SplitDataset) -> Schema:
     )
 
 
+def fullest(samples: Sequence[Any]) -> Any:
+    """The sample that tells most of a dataset. Others may be None, lack their boxes, or have an unusual image."""
+
+    def rank(sample: Any) -> tuple[int, ...]:
+        values = list(_members(sample).values()) or [sample]
+        images = list(filter(_is_image, values))
+        in_8_bits = [image for image in images if input_of(image) == "8-bit"]
+        present = [value for value in values if not is_blank(value)]
+        return sum(map(_is_annotation, values)), len(images), len(in_8_bits), len(present)
+
+    return max(samples, key=rank, default=None)
+
+
 def _are_alike(one: Pipeline, other: Pipeline) -> bool:
     """Whether two pipelines have the same steps. Those of the user's own must be the same objects."""
     calls = [[id(step.call) for step in pipeline.own_live_steps] for pipeline in (one, other)]
@@ -65,10 +79,9 @@ def input_of(value: Any) -> Input:
 
 
 def _members(sample: Any) -> dict[MemberKey, Any]:
-    if isinstance(sample, Mapping):
-        return dict(sample)
-    if isinstance(sample, tuple | list) and not is_plain(sample):
-        return dict(enumerate(sample))
+    if opened := open_container(sample):
+        group, values = opened
+        return dict(zip(group.member_keys, values, strict=True))
     return {}
 
 

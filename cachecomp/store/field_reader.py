@@ -13,7 +13,8 @@ from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints, Rows
 from cachecomp.store.block import Block
 from cachecomp.store.image_info import restore_image_info
-from cachecomp.store.leaf import Leaf, decoder
+from cachecomp.store.leaf import Leaf
+from cachecomp.store.packing import decoder
 from cachecomp.store.providers import Lease
 
 Shape = tuple[int | None, ...]  # Of one row; None where rows differ.

@@ -15,6 +15,7 @@ from cachecomp.store.manifest import MANIFEST, FieldRecord, Manifest
 from cachecomp.store.mapped import MappedShards
 from cachecomp.store.providers import ShardProvider
 from cachecomp.store.raw import RawField
+from cachecomp.store.samples import StoredSamples
 from cachecomp.store.shards import HEADER
 
 
@@ -86,3 +87,8 @@ class Generation:
     def extras(self) -> dict[str, FieldReader]:
         """A reader for each field that is no part of the samples, such as the paths of their files."""
         return {name: self.reader(record) for name, record in self.manifest.extras.items()}
+
+    @functools.cached_property
+    def samples(self) -> StoredSamples:
+        """The reader of single samples."""
+        return StoredSamples(self.manifest, self.fields, self.extras)

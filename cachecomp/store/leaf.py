@@ -20,7 +20,7 @@ Kind = Literal[
     "number",  # A Python bool, int or float.
     "text",  # UTF-8 bytes.
     "bytes",
-    "plain",  # None, or a list of plain data, as MessagePack.
+    "plain",  # Any value, as `packing` encodes it: None, a list of plain data, or what varies in structure.
 ]
 DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
 DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -53,7 +53,7 @@ def is_plain(value: Any) -> bool:
 
 
 def encode(value: Any) -> tuple[Leaf, NDArray[Any]]:
-    """Turn a value into its leaf and the array to store. Raises TypeError for what cannot be stored as plain data."""
+    """Turn a single value into its leaf and the array to store. Raises TypeError for what is no such value."""
     torch, pil = sys.modules.get("torch"), sys.modules.get("PIL.Image")
     if isinstance(value, str):
         return Leaf("text", "uint8"), np.frombuffer(value.encode("utf-8", "surrogatepass"), np.uint8)
@@ -77,8 +77,6 @@ def encode(value: Any) -> tuple[Leaf, NDArray[Any]]:
         mode = None if value.mode in _MODES.values() else value.mode
         pixels = planar(np.asarray(value))
         return _leaf("pil", pixels.view(np.uint8) != 0 if mode == "1" else pixels, mode)
-    if is_plain(value):
-        return Leaf("plain", "uint8"), np.frombuffer(msgspec.msgpack.encode(value), np.uint8)
     raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 
@@ -104,8 +102,8 @@ def _leaf(kind: Kind, array: NDArray[Any], mode: str | None = None) -> tuple[Lea
     return Leaf(kind, name, mode), array.astype(name, copy=False)
 
 
-def decoder(leaf: Leaf) -> Callable[[NDArray[Any]], Any]:
-    """A function that turns a stored array back into its value. The value may share memory with the array."""
+def array_decoder(leaf: Leaf) -> Callable[[NDArray[Any]], Any]:
+    """The inverse of `encode`, for one leaf. The value may share memory with the array."""
     match leaf.kind:
         case "pil":
             return _pil_decoder(leaf.mode)
@@ -122,7 +120,7 @@ def decoder(leaf: Leaf) -> Callable[[NDArray[Any]], Any]:
         case "bytes":
             return lambda array: array.tobytes()
         case "plain":
-            return lambda array: msgspec.msgpack.decode(array.data)
+            raise ValueError("a packed value is no array")
     import torch
 
     def from_bits(array: NDArray[Any]) -> torch.Tensor:
@@ -153,6 +151,11 @@ def _pil_decoder(given_mode: str | None) -> Callable[[NDArray[Any]], Any]:
         return Image.merge(mode, [Image.frombuffer("L", (width, height), plane, "raw", "L", 0, 1) for plane in planes])
 
     return decode
+
+
+def is_pixels(leaf: Leaf, shape: tuple[int, ...]) -> bool:
+    """Whether a value is a numpy image, which can be stored planar as the kind "pixels"."""
+    return leaf == Leaf("array", "uint8") and len(shape) == 3 and shape[2] <= 4
 
 
 def is_planar_image(leaf: Leaf, shape: tuple[int | None, ...]) -> bool:

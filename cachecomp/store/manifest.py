@@ -11,6 +11,7 @@ import numpy as np
 from cachecomp.store import checksummed
 from cachecomp.store.checksummed import NewerFormat
 from cachecomp.store.files import Damaged
+from cachecomp.store.irregular import PATCHES
 from cachecomp.store.leaf import DTYPES, Leaf
 from cachecomp.store.nesting import Container, keys_in
 from cachecomp.store.structure import MemberKey, Node, field_names, member_node
@@ -108,6 +109,8 @@ class Manifest(checksummed.Checksummed, frozen=True, kw_only=True):
     pipelines: list[PipelineRecord]
     identity: dict[str, str]
     nesting: int | str | Container | None = None  # Of a finished sample, if `sample` is a dict of its parts.
+    # The extra fields that hold the patches of irregular rows, each with its member, or None for the whole sample.
+    patches: dict[str, MemberKey | None] = {}
     compression: Compression | None = None
     replaces: Name | None = None  # The generation before it.
     origin: Name | None = None  # The first in its line, which tells a rebuilt cache from one deleted and built anew.
@@ -200,6 +203,11 @@ def _check_all(manifest: Manifest) -> None:
         results = {key for pipeline in manifest.pipelines for key in pipeline.results}
         for key in keys_in(manifest.nesting):
             _require(key in results or member_node(manifest.sample, key) is not None, f"there is no member {key!r}")
+    for name, member in manifest.patches.items():
+        _require(member_node(manifest.sample, member) is not None, f"there is no member {member!r}")
+        patches = manifest.extras.get(name)
+        is_bytes = patches is not None and (patches.leaf, len(patches.shape), patches.rows) == (PATCHES, 1, None)
+        _require(is_bytes, f"there is no field of patches {name!r}")
     for name, field in manifest.fields.items():
         _require(field.rows is None, f"{name!r} is part of the sample, yet has a length of its own")
     for name, field in (*manifest.fields.items(), *manifest.extras.items()):

@@ -12,9 +12,9 @@ from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints, Rows
 from cachecomp.store.block import Block
 from cachecomp.store.field_reader import FieldReader, row_kernels
-from cachecomp.store.leaf import decoder
 from cachecomp.store.manifest import FieldRecord
 from cachecomp.store.mapped import damage
+from cachecomp.store.packing import decoder
 from cachecomp.store.providers import Lease, ShardProvider
 
 

@@ -59,38 +59,17 @@ class ShardWriter:
         self._file.seek(HEADER[format])
         self._hash = xxhash.xxh3_128()
         self._shapes: list[NDArray[np.int64] | tuple[tuple[int, ...], int]] = []  # Of each row, or a shape and a count.
-        self._pending: list[bytes] = []  # Rows of one shape that wait to be written together.
-        self._pending_shape: tuple[int, ...] = ()
-        self._pending_limit = 0
-
-    def add_row(self, array: NDArray[Any]) -> None:
-        """Append one row, which must have the writer's dtype."""
-        if array.shape != self._pending_shape or len(self._pending) >= self._pending_limit:
-            self._write_pending()
-            self._pending_shape, self._pending_limit = array.shape, tuning.PENDING_ROW_BYTES // (array.nbytes + 64)
-        self._pending.append(array.tobytes())
-        self.rows += 1
 
     def add(self, block: Block) -> None:
         """Append a block of rows."""
-        self._write_pending()
-        self._write(np.ascontiguousarray(block.data, self._dtype).reshape(-1).view(np.uint8).data)
+        data = np.ascontiguousarray(block.data, self._dtype).reshape(-1).view(np.uint8).data
+        self._file.write(data)
+        self._hash.update(data)
         self._shapes.append((block.data.shape[1:], len(block)) if block.shapes is None else block.shapes)
         self.rows += len(block)
 
-    def _write_pending(self) -> None:
-        if self._pending:
-            self._write(b"".join(self._pending))
-            self._shapes.append((self._pending_shape, len(self._pending)))
-            self._pending = []
-
-    def _write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
-        self._hash.update(data)
-
     def finish(self, chunk_rows: int) -> ShardFile:
         """Write the header or the padding, and close the file. A Zarr chunk of equal rows is padded to `chunk_rows`."""
-        self._write_pending()
         shape, packed = self._packed_shapes()
         offset = HEADER[self._format]
         size = self._file.tell() - offset

@@ -1,7 +1,5 @@
 """The nesting of a sample: which fields it is made of, and how they are put together again."""
 
-import collections
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -9,16 +7,19 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from cachecomp.store.composite import CompositeType, from_parts, named_tuple, parts_of
 from cachecomp.store.image_info import INFO, info_name, pack_image_info, restore_image_info
 from cachecomp.store.leaf import Leaf, encode, is_plain
+from cachecomp.store.packing import PACKED, decoder, pack
 
 MemberKey = int | str
+ContainerType = Literal["tuple", "list", "dict", "namedtuple"]
 
 
 class Group(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A part of a sample that has members: a container, or (the last three types) a value stored in several fields."""
+    """A part of a sample that has members: a container, or a composite value that is stored in several fields."""
 
-    type: Literal["tuple", "list", "dict", "namedtuple", "BoundingBoxes", "KeyPoints", "palette image"]
+    type: Literal[ContainerType, CompositeType]
     members: "tuple[str | Group, ...]"
     keys: tuple[MemberKey, ...] | None = None
     name: str | None = None  # A namedtuple's.
@@ -40,15 +41,11 @@ Node = str | Group  # A str names a field.
 
 
 class Layout(msgspec.Struct, frozen=True):
-    """How one value is stored: its nesting, and the type and rank of each field. All rows must have the same."""
+    """How one value is stored: its nesting, and the type and rank of each field."""
 
     node: Node
     leaves: dict[str, Leaf]
     ranks: tuple[int, ...]  # How many dimensions each field has.
-
-    def __str__(self) -> str:
-        ranks = dict(zip(self.leaves, self.ranks, strict=True))
-        return str(outline(self.node, lambda name: f"{ranks[name]}-d {self.leaves[name]}")).replace("'", "")
 
 
 def flatten_sample(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
@@ -65,7 +62,7 @@ def flatten_sample(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
             names = [f"{name}.{key}" if name else str(key) for key in group.keys or range(len(members))]
             return msgspec.structs.replace(group, members=tuple(map(visit, members, names)))
         name = name or "sample"
-        leaf, array = encode(value)
+        leaf, array = _encode(value)
         while name in leaves or (leaf.kind == "pil" and info_name(name) in leaves):
             name += "_"
         leaves[name] = leaf
@@ -79,29 +76,36 @@ def flatten_sample(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
     return Layout(node, leaves, tuple(array.ndim for array in arrays)), arrays
 
 
+def _encode(value: Any) -> tuple[Leaf, NDArray[Any]]:
+    is_large_int = type(value) is int and not -(2**63) <= value < 2**63
+    if value is None or isinstance(value, list | Mapping) or is_large_int:
+        return PACKED, np.frombuffer(pack(value), np.uint8)
+    return encode(value)
+
+
 def _as_group(value: Any) -> tuple[Group, Sequence[Any]] | None:
-    """A value's group, still without members, and those members' values. None for a value that fills one field."""
-    kind: Any = type(value).__name__
+    """A value's group, whose members have no names yet, and their values. None for a value that fills one field."""
+    if composite := parts_of(value):
+        kind, parts = composite
+        return Group(kind, ("",) * len(parts), tuple(parts)), list(parts.values())
+    return open_container(value)
+
+
+def open_container(value: Any, plain_lists: bool = False) -> tuple[Group, Sequence[Any]] | None:
+    """A container's group, whose members have no names yet, and their values.
+
+    None for any other value, and for containers that are packed whole: a dict with keys other than strings and
+    integers, and without `plain_lists` a list of plain data.
+    """
     if isinstance(value, Mapping):
-        if not all(type(key) in (int, str) for key in value):
-            raise TypeError("a dict whose keys are not strings or integers cannot be stored")
-        return Group("dict", (), tuple(value)), list(value.values())
-    if isinstance(value, tuple):
-        fields = getattr(value, "_fields", None)
-        if fields:
-            return Group("namedtuple", (), fields, kind), value
-        return Group("tuple", ()), value
-    if isinstance(value, list) and not is_plain(value):
-        return Group("list", ()), value
-    if kind in ("BoundingBoxes", "KeyPoints") and hasattr(value, "canvas_size"):
-        settings = {"canvas_size": list(map(int, value.canvas_size))}
-        if kind == "BoundingBoxes":
-            settings |= {"format": value.format.name, "clamping_mode": value.clamping_mode}
-        return Group(kind, (), ("data", *settings)), [value.numpy(force=True), *settings.values()]
-    if hasattr(value, "getpalette") and value.mode == "P":
-        mode = value.palette.mode if value.palette else "RGB"
-        members = [np.asarray(value), bytes(value.getpalette(mode) or ()), mode, pack_image_info(value)]
-        return Group("palette image", (), ("data", "palette", "mode", "info")), members
+        if all(type(key) in (int, str) for key in value):
+            return Group("dict", ("",) * len(value), tuple(value)), list(value.values())
+    elif isinstance(value, tuple):
+        if fields := getattr(value, "_fields", None):
+            return Group("namedtuple", ("",) * len(value), fields, type(value).__name__), value
+        return Group("tuple", ("",) * len(value)), value
+    elif isinstance(value, list) and (plain_lists or not is_plain(value)):
+        return Group("list", ("",) * len(value)), value
     return None
 
 
@@ -115,38 +119,21 @@ def unflatten_sample(group: Group, members: Sequence[Any]) -> Any:
         case "dict":
             return dict(zip(group.keys or (), members, strict=True))
         case "namedtuple":
-            return _named(group.name, group.keys, *members)
-        case "palette image":
-            return _palette_image(**dict(zip(map(str, group.keys or ()), members, strict=True)))
-    from torchvision import tv_tensors
-
-    settings = dict(zip(map(str, group.keys or ()), members, strict=True))
-    return getattr(tv_tensors, group.type)(**settings | {"canvas_size": tuple(settings["canvas_size"])})
+            return named_tuple(group.name, group.keys, *members)
+    return from_parts(group.type, dict(zip(map(str, group.keys or ()), members, strict=True)))
 
 
-def _palette_image(
-    data: NDArray[Any], palette: bytes, mode: str = "RGB", info: bytes = b"", transparency: Sequence[Any] = (None,)
-) -> Any:
-    """Rebuild a PIL image of mode P. Format version 1 has `transparency`, in a list, for `mode` and `info`."""
-    from PIL import Image
+def value_of(layout: Layout, arrays: Sequence[NDArray[Any]], node: Node) -> Any:
+    """The inverse of `flatten_sample`, for the part of the value under a node of its layout."""
+    named = dict(zip(layout.leaves, arrays, strict=True))
 
-    image = Image.fromarray(data)
-    image.putpalette(palette, mode)
-    restore_image_info(image, info)
-    if transparency[0] is not None:
-        image.info["transparency"] = transparency[0]
-    return image
+    def field(name: str) -> Any:
+        value = decoder(layout.leaves[name])(np.array(named[name], order="C"))
+        if layout.leaves[name].kind == "pil":
+            restore_image_info(value, named[info_name(name)].tobytes())
+        return value
 
-
-def _named(name: str | None, keys: tuple[MemberKey, ...] | None, *members: Any) -> Any:
-    return _named_type(name, keys)(*members)
-
-
-@functools.cache
-def _named_type(name: Any, keys: Any) -> Any:
-    """A stand-in for the user's namedtuple, which opening a cache must not import."""
-    base = collections.namedtuple(name, keys, rename=True)  # type: ignore[misc]
-    return type(name, (base,), {"__slots__": (), "__reduce__": lambda self: (_named, (name, keys, *self))})
+    return builder(node, lambda name: lambda row: field(name))(0)
 
 
 def builder(node: Node, field: Callable[[str], Callable[[int], Any]]) -> Callable[[int], Any]:
@@ -161,14 +148,6 @@ def builder(node: Node, field: Callable[[str], Callable[[int], Any]]) -> Callabl
         items = list(zip(node.member_keys, members, strict=True))
         return lambda row: {key: member(row) for key, member in items}
     return lambda row: unflatten_sample(node, [member(row) for member in members])
-
-
-def outline(node: Node, field: Callable[[str], Any]) -> Any:
-    """The nesting in dicts and tuples alone, for messages."""
-    if isinstance(node, str):
-        return field(node)
-    members = [outline(member, field) for member in node.members]
-    return dict(zip(node.keys, members, strict=True)) if node.keys else tuple(members)
 
 
 def field_names(node: Node) -> list[str]:
@@ -192,3 +171,8 @@ def member_node(node: Node, key: MemberKey | None) -> Node | None:
     if isinstance(node, Group) and node.is_container and key in node.member_keys:
         return node.members[node.member_keys.index(key)]
     return None
+
+
+def key_of_field(sample: Node, name: str) -> MemberKey | None:
+    """The key of the member that a field is, or None if it is the whole sample. The inverse of `member_node`."""
+    return sample.member_keys[sample.members.index(name)] if isinstance(sample, Group) else None

@@ -19,7 +19,8 @@ from cachecomp.sources.images.readers import ImageDecoder
 from cachecomp.sources.source import Source
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.block import Block
-from cachecomp.store.leaf import Leaf, decoder
+from cachecomp.store.leaf import Leaf
+from cachecomp.store.packing import decoder
 from cachecomp.store.structure import builder
 
 _MOST_BYTES = 256 << 20  # Of a table's columns in memory.

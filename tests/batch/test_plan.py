@@ -15,7 +15,7 @@ from cachecomp.batch.buffers import BufferPool
 from cachecomp.batch.cuda import storage
 from cachecomp.batch.cuda.backend import CudaBackend
 from cachecomp.batch.cuda.transfer import DirectTransfer, StagedTransfer
-from cachecomp.batch.plan import FieldType, OutputFormat, ReadPlan, StoredSchema
+from cachecomp.batch.plan import FieldType, OutputFormat, StoredSchema
 from cachecomp.batch.planner import plan_reads
 from cachecomp.batch.reader import BatchReader
 from cachecomp.steps.counter_rng import CounterRng
@@ -91,7 +91,9 @@ def views(tmp_path_factory):
         output("whole", 2, []),
     )
     names = tuple(output.name for output in outputs)
-    return images, BatchReader([generation], ReadPlan(Group("dict", names, names), outputs, ()))
+    plan = plan_reads(StoredSchema.of(generation.manifest), [])
+    plan = dataclasses.replace(plan, sample=Group("dict", names, names), outputs=outputs)
+    return images, BatchReader([generation], plan)
 
 
 @pytest.fixture

@@ -60,9 +60,9 @@ def test_a_kill_at_any_moment_leaves_the_old_cache_or_the_new(root, tmp_path, fo
 
 def test_the_next_build_resumes_losing_only_the_shard_in_flight(root, tmp_path, decoded):
     def die_in_the_third_shard():
-        written, add_row = itertools.count(), ShardWriter.add_row
-        # Each row is two arrays: its pixels and its info.
-        ShardWriter.add_row = lambda *args: os.kill(os.getpid(), 9) if next(written) == 2 * 40 else add_row(*args)
+        finished, finish = itertools.count(), ShardWriter.finish
+        # Each shard is two files: its pixels and its info.
+        ShardWriter.finish = lambda *args: os.kill(os.getpid(), 9) if next(finished) == 2 * 2 + 1 else finish(*args)
         cachecomp.build(ImageFolder(root), tmp_path / "cache", workers=1)
 
     forked(die_in_the_third_shard).join()

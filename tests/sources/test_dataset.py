@@ -91,20 +91,6 @@ def test_pil_images_keep_their_mode(tmp_path, mode):
     assert_same(cache.__getitems__(range(4)), dataset)
 
 
-@pytest.mark.parametrize(
-    ("odd", "message"),
-    [
-        (1.5, "sample 7 is .*float64"),
-        (Path(), "PosixPath cannot be stored"),
-        (2**70, "sample 7"),
-        ((1, 2), "must agree"),
-    ],
-)
-def test_a_sample_that_cannot_be_stored_is_named(tmp_path, odd, message):
-    with pytest.raises(cachecomp.CacheError, match=message):
-        cachecomp.build([*range(7), odd, 8], tmp_path)
-
-
 @pytest.mark.parametrize("dataset", [[], iter(()), 5])
 def test_what_is_no_dataset_is_refused(tmp_path, dataset):
     with pytest.raises(cachecomp.CacheError, match=r"empty|no dataset"):
