@@ -6,9 +6,10 @@ from typing import Any
 
 from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.source import Schema, Source
-from cachecomp.steps.cut import cut
+from cachecomp.steps.cut import cut, refuse_live_cached
 from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import common_start, flatten, is_from_library
+from cachecomp.steps.setters import Settings
 from cachecomp.store.nesting import keys_in
 from cachecomp.store.structure import Group, MemberKey, member_node
 
@@ -36,9 +37,23 @@ def cut_pipelines(source: Source, transform: Any, max_short_side: int | None) ->
         limit = max_short_side if pipeline.primary else None
         result.append(dataclasses.replace(pipeline, cached=tuple(cached), live=tuple(live), max_short_side=limit))
     result = [_cut_with_other_readers(place, result, pipelines, schema) for place in range(len(result))]
+    for place, pipeline in enumerate(result):
+        refuse_live_cached(pipeline.live, _why_none_is_stored(pipeline, result[:place]))
     if result:
-        result[0] = dataclasses.replace(result[0], origin=_with_stored_transforms(result[0].origin, source))
+        origin = _with_stored_transforms(result[0].origin, source)
+        live = [part for pipeline in result for part in (*pipeline.origin.transforms, *pipeline.origin.copies)]
+        if not source.cached_methods and (settings := Settings(source.dataset, live)):
+            origin = dataclasses.replace(origin, checks=(settings.check,))
+        result[0] = dataclasses.replace(result[0], origin=origin)
     return result
+
+
+def _why_none_is_stored(pipeline: Pipeline, earlier: Sequence[Pipeline]) -> str:
+    """Say what keeps a pipeline's deterministic steps live, and what to do about it."""
+    live = [step for other in earlier if other.overlaps(pipeline) for step in other.live]
+    if live:
+        return f"it is given the result of another pipeline, whose {live[0].name} is live. Move it ahead of that"
+    return "its input is stored once for several pipelines. Begin them all with it"
 
 
 def _cut_with_other_readers(place: int, cuts: list[Pipeline], whole: list[Pipeline], schema: Schema) -> Pipeline:

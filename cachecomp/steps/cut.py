@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from cachecomp.errors import CacheError
+from cachecomp.steps.adapters.user import cached_in
 from cachecomp.steps.registry import USER
 from cachecomp.steps.step import Step
 
@@ -86,3 +88,53 @@ def _why_cut_at(step: Step, later: Sequence[Step]) -> str:
     more = len(would_be_cached) - 1
     gain = f"it and the {more} after it" if more else "it"
     return f"unknown; if it is deterministic, cached() would store {gain}"
+
+
+def refuse_live_cached(live: Sequence[Step], why_none_is_stored: str) -> None:
+    """Raise if a build would leave a `cached()` step live, and say why.
+
+    `why_none_is_stored` is the reason for a step that nothing in its own pipeline keeps from being stored.
+    """
+    for place, step in enumerate(live):
+        if (name := _cached_within(step)) is None:
+            continue
+        if not step.is_deterministic:
+            why = f"it is inside {step.name}, which runs at load time. Make it a step of the Compose, ahead of that"
+        elif (first := _count_deterministic(live)) >= place:
+            why = why_none_is_stored
+        elif live[first].is_user:
+            why = (
+                f"it comes after {live[first].name}, which is not known to be deterministic. Wrap that in cached() "
+                "too if it is, or move it behind"
+            )
+        else:
+            reason = "would multiply the size" if live[first].spec.multiplies else "is random"
+            why = f"it comes after {live[first].name}, which {reason}. Move it ahead of that"
+        raise CacheError(f"cached({name}) cannot be stored: {why}, or take it out of cached() to run it live.")
+
+
+def refuse_unstored(live: Sequence[Step], before: Sequence[Step]) -> None:
+    """Raise if the new live steps of a built cache include a `cached()` one.
+
+    An earlier release left such steps live. They are among the live steps `before`, and must be given again.
+    """
+    names = {step.name for step in before if step.lacks_code}
+    calls = {id(part.call) for step in before for part in step.walk() if part.call is not None}
+    for step in live:
+        own = [part for part in step.walk() if part.is_user]
+        was_live = step.name in names or (step in before and all(id(part.call) in calls for part in own))
+        if not was_live and (name := _cached_within(step)):
+            raise CacheError(
+                f"cached({name}) is not among the steps that this cache stores, so it would run at load time. "
+                "Build a cache for this pipeline, or take it out of cached() to run it live."
+            )
+
+
+def _cached_within(step: Step) -> str | None:
+    """Name a `cached()` step that a step is, or holds."""
+    for part in step.walk():
+        if part.is_user and part.is_deterministic:
+            return part.name
+        if part.call is not None and (name := cached_in(part.call)):
+            return name
+    return None

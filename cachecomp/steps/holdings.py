@@ -32,8 +32,10 @@ _IMPLICIT = ("__call__", "forward", "__getitem__", "__getitems__", "__iter__", "
 class Holdings:
     """All that some functions and objects refer to, found without running or copying any of it."""
 
-    def __init__(self, roots: Iterable[Any], by_name: bool = False, previous: "Holdings | None" = None) -> None:
-        """With `by_name`, only the attributes and methods that the code names are followed.
+    def __init__(
+        self, roots: Iterable[Any], by_name: bool = False, previous: "Holdings | None" = None, skip: Iterable[Any] = ()
+    ) -> None:
+        """With `by_name`, only the attributes and methods that the code names are followed. Those in `skip` are not.
 
         What a `previous` walk learnt of large containers is used again.
         """
@@ -45,7 +47,7 @@ class Holdings:
         self.names = CodeNames()  # What those functions mention.
         self._by_name = by_name
         self._examples: dict[tuple[int, int], list[Any]] = previous._examples if previous else {}
-        self._seen: dict[int, Any] = {id(generator): generator for generator in rng.global_instances()}
+        self._seen: dict[int, Any] = {id(value): value for value in (*rng.global_instances(), *skip)}
         self._namespaces: list[tuple[Any, Mapping[str, Any], set[str]]] = []  # Each with the names not yet followed.
         self._queue: collections.deque[tuple[Any, int]] = collections.deque()
         for root in roots:
@@ -111,7 +113,7 @@ class Holdings:
                 self._visit_object(value, depth)
 
     def _visit_function(self, function: types.FunctionType, depth: int) -> None:
-        cells = [Slot(cell, "cell_contents") for cell in function.__closure__ or ()]
+        cells = list(map(Slot, function.__closure__ or (), function.__code__.co_freevars))
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         held = [*(cell.get() for cell in cells), *defaults, *vars(function).values()]
         module = function.__globals__.get("__name__")
@@ -193,10 +195,7 @@ class Holdings:
                     *dict(zip(map(type, entries), entries, strict=False)).values(),
                 ]
                 self._examples[key] = examples  # Set first, since an entry may hold the container.
-                inner = Holdings([], previous=self)
-                inner._seen |= {id(value): value for value in (container, *self.objects)}
-                inner._push(examples, depth)
-                inner._walk()
+                inner = Holdings(examples, previous=self, skip=[container, *self.objects])
                 if inner.generators:
                     self._examples[key] = list(entries)
             entries = self._examples[key]

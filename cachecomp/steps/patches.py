@@ -11,7 +11,7 @@ ABSENT = object()
 
 
 class Slot(NamedTuple):
-    """A place that holds a value: a key of a dict, an attribute, or the `cell_contents` of a closure's cell."""
+    """A named place that holds a value: in a dict, in a closure's cell, or in a class or module."""
 
     holder: Any
     name: Any
@@ -20,14 +20,15 @@ class Slot(NamedTuple):
         """Return the value, or ABSENT."""
         if isinstance(self.holder, dict):
             return dict.get(self.holder, self.name, ABSENT)
-        try:
-            return getattr(self.holder, self.name, ABSENT)
-        except ValueError:  # The cell is empty.
-            return ABSENT
+        if isinstance(self.holder, types.CellType):
+            return ABSENT if self.holder == types.CellType() else self.holder.cell_contents
+        return vars(self.holder).get(self.name, ABSENT)  # Of a class, as it is stored and not as it is bound.
 
     def set(self, value: Any) -> None:
         if isinstance(self.holder, dict):
             self.holder[self.name] = value
+        elif isinstance(self.holder, types.CellType):
+            self.holder.cell_contents = value
         else:
             setattr(self.holder, self.name, value)
 

@@ -9,7 +9,7 @@ import msgspec
 
 from cachecomp.errors import CacheError
 from cachecomp.steps.adapter import adapter_of, call_takes_annotations, step_takes_annotations
-from cachecomp.steps.cut import cut
+from cachecomp.steps.cut import cut, refuse_unstored
 from cachecomp.steps.registry import Args
 from cachecomp.steps.step import Step
 from cachecomp.store.manifest import PipelineRecord
@@ -25,6 +25,7 @@ class Origin:
     transforms: tuple[Any, ...] = ()  # Flattened one after the other, they give its steps.
     copies: tuple[Any, ...] = ()  # Equal to the first of those, which runs in their place.
     stored: tuple[Any, ...] = ()  # Transforms that ran inside the dataset, as its rows were made.
+    checks: tuple[Callable[[], None], ...] = ()  # Each raises if a setting of the dataset has been changed.
 
     @staticmethod
     def of(transform: Any, copies: Sequence[Any] = ()) -> "Origin":
@@ -169,7 +170,8 @@ class Pipeline:
         for order in (steps, would_be_cached + would_be_live):
             if self._is_cached(order[:count], on_pil):
                 pairs = zip(self.cached, order[:count], strict=True)
-                cached = tuple(dataclasses.replace(stored, call=step.call) for stored, step in pairs)
+                cached = tuple(dataclasses.replace(old, call=new.call, batching=new.batching) for old, new in pairs)
+                refuse_unstored(order[count:], self.live)
                 return dataclasses.replace(self.over(steps), cached=cached, live=tuple(order[count:]))
         raise CacheError(
             f"The transform must begin with the cached steps, which are: {_spell(self.cached)}. "

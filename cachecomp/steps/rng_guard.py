@@ -238,8 +238,7 @@ class RngGuard:
             try:
                 for late in _LATE_COUNTS:
                     slot.set(late)
-                    name = "" if slot.name == "cell_contents" else f", `{slot.name}`"
-                    self._compare(plain, again, f"a count of its calls{name}")
+                    self._compare(plain, again, f"a count of its calls, `{slot.name}`")
             finally:
                 slot.set(count)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cachecomp.errors import CacheError
 from cachecomp.steps.code_names import CodeNames, methods_reached, names_in
 from cachecomp.steps.holdings import Holdings
 from cachecomp.steps.packages import release_of
@@ -45,8 +46,10 @@ def epoch_dependence(code: Holdings) -> str | None:
 class Settings:
     """Remembers the values that stored code reads and that a setter changes, or that it may make a seed from."""
 
-    def __init__(self, entry_points: Sequence[Any]) -> None:
-        code = Holdings(entry_points, by_name=True)
+    def __init__(self, dataset: Any, live: Sequence[Any]) -> None:
+        """`live` are the transforms that were taken out of the dataset."""
+        methods = [getattr(dataset, name) for name in ("__getitem__", "__iter__") if hasattr(type(dataset), name)]
+        code = Holdings(methods, by_name=True, skip=live)
         settable: set[str] = set()
         for kind in set(map(type, code.objects)):
             for name, method in _own_methods(kind):
@@ -57,30 +60,28 @@ class Settings:
         self._values: list[tuple[Slot, Any]] = []
         for slot in code.slots:
             value = slot.get()
-            if slot.name not in code.names.changed and not callable(value):
-                is_attribute = isinstance(slot.holder, type) or not _is_variable(slot)
-                if slot.name in settable or (seeds and is_attribute and _is_number(value)):
-                    self._values.append((slot, _comparable(value)))
+            if slot.name in code.names.changed or callable(value) or isinstance(value, types.ModuleType):
+                continue
+            if slot.name in settable or (seeds and _is_number(value)):
+                self._values.append((slot, _comparable(value)))
 
     def __bool__(self) -> bool:
         return bool(self._values)
 
-    def changed(self) -> str | None:
-        """Name a value that is no longer what it was."""
+    def check(self) -> None:
+        """Raise if a value is no longer what it was."""
         for slot, before in self._values:
             value = slot.get()
             if value is not before and value is not ABSENT and _comparable(value) != before:
-                return str(slot.name)
-        return None
+                raise CacheError(
+                    f"`{slot.name}` was changed after the build, but the stored samples were made from it. Undo that, "
+                    "or build the cache again. To change it while training, put `@cachecomp.cached` on the dataset's "
+                    "loading method `load(self, index)`, and use the value in `__getitem__`, which then stays live."
+                )
 
 
 def _is_own(function: types.FunctionType) -> bool:
     return not release_of(function.__globals__.get("__name__"))
-
-
-def _is_variable(slot: Slot) -> bool:
-    """Tell whether it is a global or enclosing variable, whose name a script may well use again for something else."""
-    return not isinstance(slot.holder, dict) or "__builtins__" in slot.holder
 
 
 def _is_number(value: Any) -> bool:

@@ -2,9 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachecomp.steps.registry import OPERATION, USER, Args, StepSpec, spec_of
+
+
+class Batching(NamedTuple):
+    """How a build runs a cached step on stacked samples. It decides no more than the last bits, and is not stored."""
+
+    size: int
+    device: str | None
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Step:
     api: str
     args: Args = field(default_factory=dict)
     call: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    batching: Batching | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         if self.spec.multiplies and "lengths" in self.args:

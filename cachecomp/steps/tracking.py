@@ -9,7 +9,7 @@ import torch
 
 from cachecomp.errors import CacheError
 from cachecomp.steps.adapters.torchvision import compose
-from cachecomp.steps.adapters.user import MissingCode, cached
+from cachecomp.steps.adapters.user import MissingCode, cached, declared
 from cachecomp.steps.cached_snapshot import CachedStepSnapshot
 from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import Reads, flatten, is_from_library, parts_of
@@ -41,7 +41,7 @@ class TrackedPipeline:
     @property
     def can_change(self) -> bool:
         """Whether there is any object that the user could edit."""
-        return bool(self.origin.transforms or self._stored)
+        return bool(self.origin.transforms or self._stored or self.origin.checks)
 
     def _take_snapshot(self) -> AttributeSnapshot:
         transforms = [*self.origin.transforms, *self.origin.copies]
@@ -57,6 +57,8 @@ class TrackedPipeline:
 
     def update(self, thorough: bool = False) -> bool:
         """Take over any edits, and tell whether there were some. `thorough` also compares large attributes."""
+        for check in self.origin.checks:
+            check()
         for step, snapshot in self._stored:
             if snapshot.differs(thorough):
                 name = getattr(step, "__name__", type(step).__name__)
@@ -86,7 +88,7 @@ class TrackedPipeline:
         return self._with(self.pipeline, Origin((transform,)))
 
     def _with(self, pipeline: Pipeline, origin: Origin) -> "TrackedPipeline":
-        origin = dataclasses.replace(origin, stored=self.origin.stored)
+        origin = dataclasses.replace(origin, stored=self.origin.stored, checks=self.origin.checks)
         return TrackedPipeline(dataclasses.replace(pipeline, origin=origin), self._on_pil, self)
 
     def whole(self) -> Any:
@@ -118,7 +120,7 @@ def _restored(step: Step) -> Any:
     if step.lacks_code:
         return MissingCode(step)
     if step.call is not None and step.is_deterministic:
-        return cached(step.call)
+        return declared(step)
     return restore(step) if step.call is None else step.call
 
 

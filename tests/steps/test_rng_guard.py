@@ -550,3 +550,61 @@ def test_a_cached_method_is_watched_and_the_rest_is_not(tmp_path):
 def test_a_pipeline_that_is_called_by_keyword_can_be_shrunk(tmp_path):
     dataset = Made(lambda self, n: (self.transform(image=pixels(n))["image"], n), transform=A.HorizontalFlip())
     assert cachecomp.build(dataset, tmp_path, max_short_side=3)[5][0].tolist() == pixels(5)[:3, :3].tolist()
+
+
+class Jitter:
+    def __init__(self):
+        self.strength = 0
+
+    def set_strength(self, strength):
+        self.strength = strength
+
+    def __call__(self, value):
+        return value + self.strength
+
+
+class Growing(data.Dataset):
+    def __init__(self):
+        self.size, self.order, self.name, self.transform = 2, list(range(9)), "", Jitter()
+
+    def set_size(self, size):
+        self.size = size
+
+    def reshuffle(self):
+        random.Random(0).shuffle(self.order)
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        return self.transform(np.full(self.size, self.order[index])), index
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "name"),
+    [
+        (Growing, lambda dataset: dataset.set_size(3), "size"),
+        (Growing, Growing.reshuffle, "order"),
+        (
+            lambda: Made(lambda self, n: default_rng([self.lap, n]).random(), lap=0),
+            lambda d: setattr(d, "lap", 1),
+            "lap",
+        ),
+        (lambda: Stream(lambda self, n: default_rng(self.lap).random(), lap=0), lambda d: setattr(d, "lap", 1), "lap"),
+    ],
+)
+def test_a_setting_or_seed_that_is_changed_after_the_build_raises(tmp_path, make, change, name):
+    cache = cachecomp.build(dataset := make(), tmp_path)
+    loader = cachecomp.DataLoader(cache, 3)
+    list(loader)
+    change(dataset)
+    for read in (lambda: cache[0], lambda: list(loader)):
+        with pytest.raises(cachecomp.CacheError, match=rf"`{name}` was changed.*@cachecomp\.cached"):
+            read()
+
+
+def test_what_the_stored_code_does_not_read_may_be_changed(tmp_path):
+    cache = cachecomp.build(dataset := Growing(), tmp_path)
+    dataset.name = "renamed"
+    dataset.transform.set_strength(5)
+    assert_serves(cache, dataset)
