@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -18,9 +19,10 @@ from cachecomp.steps.aspect import leading_short_side, sliver_fault
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.remedies import FOR_STEP
 from cachecomp.steps.restore import restore
+from cachecomp.steps.step import Step
 
 if TYPE_CHECKING:
-    from cachecomp.steps.rng_guard import StoredCode
+    from cachecomp.steps.rng_guard import RngGuard, StoredCode
 
 
 class LoadFailed(CacheError):
@@ -65,6 +67,20 @@ class SampleEncoder:
     def _own_steps(self) -> list[Any]:
         return [step.call for pipeline in self.pipelines for step in pipeline.cached if step.call is not None]
 
+    @functools.cached_property
+    def batch_size(self) -> int:
+        """How many rows its cached steps take at once, or 0 if all take single samples."""
+        sizes = [step.batching.size for pipeline in self.pipelines for step in pipeline.cached if step.batching]
+        return min(sizes, default=0)
+
+    @property
+    def can_feed_device_from_threads(self) -> bool:
+        """Whether its only code of the user's takes batches, one at a time, and on another device than the CPU."""
+        from cachecomp.steps.batching import BatchRunner
+
+        runners = [call for _, calls in self._calls for call in calls if isinstance(call, BatchRunner)]
+        return len(runners) == len(self.own_code) and all(runner.device.type != "cpu" for runner in runners)
+
     def with_fast_reader(self) -> "SampleEncoder":
         """The same, with a reader that runs the cached steps itself if the source has one."""
         reader = self.reader.with_steps(self.name, self.pipelines, lambda value: self.transform(value, "a test value"))
@@ -72,7 +88,9 @@ class SampleEncoder:
 
     def rows(self, items: Sequence[Any], recorder: Recorder) -> Iterator[Row]:
         """Make the rows of a partition. The recorder learns what the user's code reads meanwhile."""
-        if self.own_code:
+        if self.batch_size:
+            yield from self._batched_rows(items, recorder)
+        elif self.own_code:
             with hooks:
                 yield from self._guarded_rows(items, recorder)
         else:
@@ -91,16 +109,14 @@ class SampleEncoder:
             for pipeline, calls in self._calls:
                 value = pipeline.apply(calls, value)
         except Exception as error:
-            raise StepFailed(
-                f"A cached step failed on {name_of(item)}: {error!r}. Check its arguments and its place."
-            ) from error
+            raise _step_failed(item, error) from error
         return value
 
     @functools.cached_property
     def _calls(self) -> list[tuple[Pipeline, list[Callable[..., Any]]]]:
         found = []
         for pipeline in self.pipelines:
-            calls = [restore(step) for step in pipeline.cached]
+            calls = list(map(_callable, pipeline.cached))
             if pipeline.max_short_side:
                 calls.insert(0, functools.partial(_shrink, pipeline.max_short_side))
             if calls:
@@ -118,15 +134,38 @@ class SampleEncoder:
     def _guarded_rows(self, items: Sequence[Any], recorder: Recorder) -> Iterator[Row]:
         """Make rows, and raise IsRandom if the user's code is not deterministic."""
         from cachecomp.compiler.guarded_rows import GuardedRows, recorder_for_made_up_run
-        from cachecomp.steps.rng_guard import RngGuard
 
         def remake(item: Any, is_made_up: bool) -> Row:
             return next(self._rows([item], recorder_for_made_up_run(recorder) if is_made_up else recorder))
 
-        has_random_steps = any(not step.is_deterministic for pipeline in self.pipelines for step in pipeline.live)
-        guard = RngGuard(self._stored_code, self.shares_process, may_leave_seeded=not has_random_steps)
         make = functools.partial(self._rows, recorder=recorder)
-        return GuardedRows(guard, make, remake, _content, self._remedy).of(items)
+        return GuardedRows(self._guard(), make, remake, _content, self._remedy).of(items)
+
+    def _guard(self) -> "RngGuard":
+        from cachecomp.steps.rng_guard import RngGuard
+
+        has_random_steps = any(not step.is_deterministic for pipeline in self.pipelines for step in pipeline.live)
+        return RngGuard(self._stored_code, self.shares_process, may_leave_seeded=not has_random_steps)
+
+    def _batched_rows(self, items: Sequence[Any], recorder: Recorder) -> Iterator[Row]:
+        """Make rows singly as far as the first step that takes batches, and from there a batch at a time."""
+        from cachecomp.compiler.batched_rows import BatchedRows
+
+        calls = [(pipeline, call) for pipeline, calls in self._calls for call in calls]
+        done = sum(len(calls) for _, calls in self._before_batches._calls)
+        rest = BatchedRows(calls[done:], self.batch_size, self._guard, _step_failed)
+        return rest.of(items, functools.partial(self._before_batches.rows, recorder=recorder), recorder)
+
+    @functools.cached_property
+    def _before_batches(self) -> "SampleEncoder":
+        """The same, with only the cached steps before the first that takes batches."""
+        pipelines = []
+        for pipeline in self.pipelines:
+            singly = tuple(itertools.takewhile(lambda step: not step.batching, pipeline.cached))
+            pipelines.append(dataclasses.replace(pipeline, cached=singly))
+            if len(singly) < len(pipeline.cached):
+                break
+        return dataclasses.replace(self, pipelines=pipelines)
 
     def _remedy(self, items: Sequence[Any]) -> str:
         """Say what to do about randomness on one of these items, which depends on whose it is."""
@@ -170,6 +209,20 @@ class SampleEncoder:
             return Row(key, item, fault=str(fault))
         remedy = "Mend or remove it, or set on_error to skip."
         raise LoadFailed(f"Cannot load {name_of(item)}: {str(fault).rstrip('.')}. {remedy}") from fault.__cause__
+
+
+def _callable(step: Step) -> Callable[..., Any]:
+    if step.batching is None:
+        return restore(step)
+    from cachecomp.steps.batching import runner_of
+
+    return runner_of(step)
+
+
+def _step_failed(item: Any, error: Exception) -> StepFailed:
+    if type(error) is CacheError:  # It has its own remedy.
+        return StepFailed(f"A cached step failed on {name_of(item)}. {error}")
+    return StepFailed(f"A cached step failed on {name_of(item)}: {error!r}. Check its arguments and its place.")
 
 
 def _content(row: Row) -> list[tuple[tuple[int, ...], bytes]] | None:

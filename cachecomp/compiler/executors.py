@@ -73,6 +73,8 @@ def _run_elsewhere(
         has_threads = isinstance(given, futures.ThreadPoolExecutor)
         _drain(given, ThreadDispatcher(job) if has_threads else ProcessDispatcher(job, say), queue, len(queue), on_done)
     elif kind == "threads":
+        if job.encoder.own_code:
+            job = dataclasses.replace(job, encoder=dataclasses.replace(job.encoder, shares_process=True))
         with futures.ThreadPoolExecutor(count) as threads:
             _drain(threads, ThreadDispatcher(job), queue, 2 * count, on_done)
     elif kind == "processes":
@@ -88,6 +90,10 @@ def _choose(
     own_code, patches = bool(job.encoder.own_code), job.environment.pillow.patches
     if options.executor and (not patches or isinstance(options.executor, futures.ThreadPoolExecutor)):
         return "given", "an executor was given"
+    if job.encoder.batch_size:
+        if count > 1 and job.encoder.can_feed_device_from_threads:
+            return "threads", "they decode while the device runs the one copy of the model"
+        return "inline", "each process would load the model"
     if patches:
         reason = f"{'.'.join(next(iter(patches)))} is patched here, and would not be in other processes"
         return "inline" if own_code or count < 2 else "threads", reason

@@ -98,6 +98,7 @@ def _shard_rows(rows: int, row_bytes: float, probed: FieldProbe) -> int:
     handy = min(power_of_two(tuning.SHARD_BYTES / row_bytes), power_of_two(rows / tuning.LEAST_SHARDS))
     few_enough = 1 << math.ceil(math.log2(max(rows / tuning.MOST_SHARDS, 1)))
     chosen = max(handy, few_enough, tuning.LEAST_SHARD_ROWS)
+    chosen = max(chosen, 1 << max(probed.encoder.batch_size - 1, 0).bit_length())  # A batch comes from one shard.
     if probed.reusable.groups:
         earlier = probed.reusable.groups[-1].chunk_rows
         if 1 / 4 <= earlier / chosen <= 4:  # Unchanged shards can then be linked.

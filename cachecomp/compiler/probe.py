@@ -195,6 +195,8 @@ def _make_some(field: FieldSnapshot, encoder: SampleEncoder, rows: Ints, count: 
         started = time.perf_counter()
     # The first also pays for imports, and any may meet a pause.
     cost = statistics.median_low(seconds) if len(seconds) > tuning.PROBED_ROWS else min(seconds)
+    if encoder.batch_size:  # The first of a batch pays for all of it.
+        cost = statistics.mean(seconds)
     return _Made(values, good_items, cost)
 
 

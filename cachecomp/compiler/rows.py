@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from cachecomp.errors import CacheError
@@ -26,6 +27,7 @@ class Row(NamedTuple):
     value: Any = None  # The source may fill it again for the next row. `Encoded` if the reader has split it already.
     warned: bool = False
     fault: str | None = None
+    is_from_batch: bool = False  # Whether a step made it among others, which decides its last bits.
 
     @property
     def content(self) -> dict[str, NDArray[Any]]:
@@ -47,6 +49,20 @@ class Row(NamedTuple):
             return unpack(pack(self.value))
         except UNSTORABLE as error:
             raise cannot_store(self.value, self.item, error) from error
+
+
+def are_near(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    """Whether two arrays may be one result from two batches, perhaps on two devices and in half precision.
+
+    A threshold or an `argmax` turns a last bit into anything, so a few numbers may differ, and integers altogether.
+    """
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if one.dtype.kind != "f":
+        return True
+    tolerance = 0.05 * float(np.abs(other[np.isfinite(other)]).max(initial=0))
+    is_close = np.isclose(one, other, rtol=0, atol=tolerance, equal_nan=True)
+    return bool(one.size - is_close.sum() <= max(1, one.size // 10))
 
 
 def name_of(item: Any) -> str:

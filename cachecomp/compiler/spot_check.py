@@ -13,7 +13,7 @@ from cachecomp.compiler.encode import InMemory, LoadFailed, SampleEncoder
 from cachecomp.compiler.pipelines import pipelines_of
 from cachecomp.compiler.recorder import Recorder
 from cachecomp.compiler.reuse import ReuseIndex
-from cachecomp.compiler.rows import Row, name_of
+from cachecomp.compiler.rows import Row, are_near, name_of
 from cachecomp.compiler.scan import FieldSnapshot, Snapshot
 from cachecomp.compiler.shard_group import GroupReader, ShardGroup
 from cachecomp.errors import CacheError
@@ -110,7 +110,8 @@ def _is_same_value(made: Row, stored: Any) -> bool:
     if layout != stored_layout:
         return False
     pairs = zip(sample_arrays(layout, arrays).values(), sample_arrays(layout, stored_arrays).values(), strict=True)
-    return all(_is_same(array, stored_array) for array, stored_array in pairs)
+    is_same = are_near if made.is_from_batch else _is_same
+    return all(is_same(array, stored_array) for array, stored_array in pairs)
 
 
 def _is_same(made: NDArray[Any], stored: NDArray[Any]) -> bool:

@@ -18,6 +18,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from cachecomp.errors import CacheError
 from cachecomp.steps.holdings import Holdings
 from cachecomp.steps.pipeline import Pipeline
+from cachecomp.steps.rng_guard import differs
 from cachecomp.steps.step import Step
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # Of the call for one sample.
@@ -86,7 +87,7 @@ class BatchRunner:
         for place in (0, -1):
             if not _agree(self._run_group([calls[place]] * len(calls))[place], rows[place]):
                 if not _agree(self._run_group(calls)[place], rows[place]):
-                    return  # It is random, which the guard will say.
+                    raise differs()
                 raise CacheError(
                     "The cached step's result for a sample depends on the other samples in the batch. Reduce over "
                     "each sample's own axes, or leave out `batch_size`."
