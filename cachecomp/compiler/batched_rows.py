@@ -61,7 +61,7 @@ class BatchedRows:
             values = copy.deepcopy(values)
         for pipeline, call in self.calls[: last + 1]:
             if isinstance(call, BatchRunner):
-                values = self._call(recorder, begun[0].item, functools.partial(call.apply, pipeline, values))
+                values = self._call(recorder, begun[0].item, functools.partial(call.apply, pipeline.apply, values))
             else:
                 values = [
                     self._step(recorder, row, (pipeline, call), value) for row, value in zip(begun, values, strict=True)

@@ -17,7 +17,6 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from cachecomp.errors import CacheError
 from cachecomp.steps.holdings import Holdings
-from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.rng_guard import differs
 from cachecomp.steps.step import Step
 
@@ -48,8 +47,8 @@ class BatchRunner:
         """Return one sample's result."""
         return self._run_group([(args, named)])[0]
 
-    def apply(self, pipeline: Pipeline, samples: Sequence[Any]) -> list[Any]:
-        """Run the step on the members that its pipeline is for, and return the samples with the results."""
+    def apply(self, apply_to_sample: Callable[[Any, Any], Any], samples: Sequence[Any]) -> list[Any]:
+        """Return the samples with the step's results. `apply_to_sample` is `Pipeline.apply`, which picks members."""
         calls: list[Arguments] = []
 
         def collect(*args: Any, **named: Any) -> Any:
@@ -57,9 +56,9 @@ class BatchRunner:
             return named or (args if len(args) > 1 else args[0])
 
         for sample in samples:
-            pipeline.apply([collect], sample)
+            apply_to_sample([collect], sample)
         results = iter(self._run(calls))
-        return [pipeline.apply([lambda *args, **named: next(results)], sample) for sample in samples]
+        return [apply_to_sample([lambda *args, **named: next(results)], sample) for sample in samples]
 
     def _run(self, calls: Sequence[Arguments]) -> list[Any]:
         """Return the result of each call. Those with arguments of the same shapes go into one batch."""
