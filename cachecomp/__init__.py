@@ -36,6 +36,9 @@ if not TYPE_CHECKING:
         try:
             globals()[name] = getattr(importlib.import_module(f"cachecomp.{_MODULES[name]}"), name)
         finally:
+            if not gc.get_freeze_count():  # Makes them all old at once, or that collection would only come later.
+                gc.freeze()
+                gc.unfreeze()
             if was_collecting:
                 gc.enable()
         return globals()[name]

@@ -5,6 +5,9 @@ SHARD_BYTES = 64 << 20
 MOST_SHARDS = 4096  # Of one field. Each is a memory map, and Linux allows 65,530 of those.
 LEAST_SHARDS = 32  # So that a small build still spreads over the cores.
 LEAST_SHARD_ROWS = 16
+TINY_ROW_SECONDS = 50e-6  # Over MANY_ROWS of quicker rows would take less time to make than so many shards to sync,
+TINY_SHARD_BYTES = 1 << 20  # so each of their shards is filled up to this size
+TINY_SHARD_ROWS = 32768  # or this number.
 
 # Building: how much is handled in one go.
 TENSOR_PARTITION_ROWS = 16384

@@ -20,6 +20,7 @@ from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.remedies import FOR_STEP
 from cachecomp.steps.restore import restore
 from cachecomp.steps.step import Step
+from cachecomp.store.row_writer import RowWriter
 
 if TYPE_CHECKING:
     from cachecomp.steps.rng_guard import RngGuard, StoredCode
@@ -64,6 +65,14 @@ class SampleEncoder:
         return [*self.reader.own_code, *self._own_steps]
 
     @functools.cached_property
+    def _reader_has_own_code(self) -> bool:
+        return bool(self.reader.own_code)
+
+    @functools.cached_property
+    def _short_side(self) -> int | None:
+        return leading_short_side(self.pipelines)
+
+    @functools.cached_property
     def _own_steps(self) -> list[Any]:
         return [step.call for pipeline in self.pipelines for step in pipeline.cached if step.call is not None]
 
@@ -95,6 +104,25 @@ class SampleEncoder:
                 yield from self._guarded_rows(items, recorder)
         else:
             yield from self._rows(items, None)
+
+    @functools.cached_property
+    def can_write_runs(self) -> bool:
+        """Whether rows are stored just as a dataset gives them."""
+        has_work = bool(self._calls) or self._short_side is not None
+        return not has_work and self.reader.plain_dataset() is not None
+
+    def rows_between_runs(self, items: Sequence[int], recorder: Recorder, writer: RowWriter) -> Iterator[Row]:
+        """As `rows`, but most rows go straight to the writer. The caller writes the others as they are yielded."""
+        from cachecomp.compiler.guarded_rows import GuardedRows
+        from cachecomp.compiler.runs import write_runs
+
+        def make(items: Sequence[int]) -> Iterator[Row]:
+            for item, load in write_runs(self.reader, items, writer, recorder, guard):
+                yield self._row(self._load(load, item, None), item, recorder)
+
+        with hooks:
+            guard, remake = self._guard(), functools.partial(self._remake, recorder)
+            yield from GuardedRows(guard, make, remake, _content, self._remedy, run_again_every=1).of(items)
 
     def row(self, item: Any, recorder: Recorder) -> Row:
         """Make one row."""
@@ -133,13 +161,17 @@ class SampleEncoder:
 
     def _guarded_rows(self, items: Sequence[Any], recorder: Recorder) -> Iterator[Row]:
         """Make rows, and raise IsRandom if the user's code is not deterministic."""
-        from cachecomp.compiler.guarded_rows import GuardedRows, recorder_for_made_up_run
+        from cachecomp.compiler.guarded_rows import GuardedRows
 
-        def remake(item: Any, is_made_up: bool) -> Row:
-            return next(self._rows([item], recorder_for_made_up_run(recorder) if is_made_up else recorder))
-
-        make = functools.partial(self._rows, recorder=recorder)
+        make, remake = functools.partial(self._rows, recorder=recorder), functools.partial(self._remake, recorder)
         return GuardedRows(self._guard(), make, remake, _content, self._remedy).of(items)
+
+    def _remake(self, recorder: Recorder, item: Any, is_made_up: bool) -> Row:
+        if is_made_up:
+            from cachecomp.compiler.guarded_rows import recorder_for_made_up_run
+
+            recorder = recorder_for_made_up_run(recorder)
+        return next(self._rows([item], recorder))
 
     def _guard(self) -> "RngGuard":
         from cachecomp.steps.rng_guard import RngGuard
@@ -179,26 +211,26 @@ class SampleEncoder:
         return FOR_STEP
 
     def _rows(self, items: Sequence[Any], recorder: Recorder | None) -> Iterator[Row]:
-        reading, short_side = self.reader.read(items), leading_short_side(self.pipelines)
-        records_reader = recorder is not None and bool(self.reader.own_code)
+        load = self.reader.read(items).__next__
+        of_reader = recorder if self._reader_has_own_code else None
         for item in items:
-            loaded = self._load(reading, item, recorder if records_reader else None)
-            if type(loaded.value) is Encoded:
-                yield Row(loaded.key, item, loaded.value, loaded.warned)
-            elif fault := loaded.fault or sliver_fault(loaded.value, short_side):
-                yield self._skipped(item, loaded.key, fault)
-            else:
-                if recorder and self._calls:
-                    value = recorder.call(self.transform, loaded.value, item)
-                else:
-                    value = self.transform(loaded.value, item)
-                yield Row(loaded.key, item, value, loaded.warned)
+            yield self._row(self._load(load, item, of_reader), item, recorder)
 
-    def _load(self, reading: Iterator[Loaded], item: Any, recorder: Recorder | None) -> Loaded:
+    def _row(self, loaded: Loaded, item: Any, recorder: Recorder | None) -> Row:
+        """Run the cached steps on what the reader gave, unless it has done so itself."""
+        value = loaded.value
+        if type(value) is not Encoded:
+            if fault := loaded.fault or sliver_fault(value, self._short_side):
+                return self._skipped(item, loaded.key, fault)
+            if self._calls:
+                value = recorder.call(self.transform, value, item) if recorder else self.transform(value, item)
+        return Row(loaded.key, item, value, loaded.warned)
+
+    def _load(self, load: Callable[[], Loaded], item: Any, recorder: Recorder | None) -> Loaded:
         try:
             if recorder is None:
-                return next(reading)
-            return recorder.call(reading.__next__, own_path=item)
+                return load()
+            return recorder.call(load, own_path=item)
         except CacheError as error:
             raise type(error)(f"{name_of(item)}: {error}") from error.__cause__
         except Exception as error:

@@ -1,33 +1,36 @@
 """Makes a partition's rows under an RngGuard, and finds the row on which the user's code is random."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.rows import name_of
-from cachecomp.sources.source import Loaded, RowReader
+from cachecomp.compiler.rows import Row, name_of
+from cachecomp.sources.source import RowReader
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.rng_guard import RANK_VARIABLES, Finding, IsRandom, RngGuard, StoredCode, Unlocated, differs
 from cachecomp.steps.rng_sources import observed
 
-Made = TypeVar("Made")
-_RUN_AGAIN_EVERY = 64  # Rows. That may catch what no hook sees, such as the generator of a compiled library.
+RUN_AGAIN_EVERY = 64  # Rows. That may catch what no hook sees, such as the generator of a compiled library.
 
 
 @dataclass(frozen=True)
-class GuardedRows(Generic[Made]):
-    """One way of making rows, or the values that become rows, with what it takes to check them."""
+class GuardedRows:
+    """One way of making rows, with what it takes to check them."""
 
     guard: RngGuard
-    make: Callable[[Sequence[Any]], Iterator[Made]]
-    remake: Callable[[Any, bool], Made]  # One item's. The flag says that what the code reads is made up.
-    content: Callable[[Made], Any]  # Equal for two that are the same.
+    make: Callable[[Sequence[Any]], Iterator[Row]]
+    remake: Callable[[Any, bool], Row]  # One item's. The flag says that what the code reads is made up.
+    content: Callable[[Row], Any]  # Equal for two that are the same.
     remedy: Callable[[Sequence[Any]], str]  # For randomness on one of these items.
+    run_again_every: int = RUN_AGAIN_EVERY  # Of the rows that `make` yields. It may write those between them itself.
 
-    def of(self, items: Sequence[Any]) -> Iterator[Made]:
+    def of(self, items: Sequence[Any]) -> Iterator[Row]:
         """Yield what is made of each item, and raise IsRandom if the code that makes it is not deterministic."""
+        if not items:
+            return
         guard, made, item = self.guard, self.make(items), None
 
         def each_again() -> Iterator[Callable[[bool], Any]]:
@@ -37,16 +40,19 @@ class GuardedRows(Generic[Made]):
 
         try:
             with guard.watching():
-                for number, item in enumerate(items):
+                for number in itertools.count():
                     seen = guard.seen
                     token = observed.set(seen)  # As `guard.call` does, which would add to the time of a small row.
                     try:
-                        row = next(made)
+                        row = next(made, None)
                     finally:
                         observed.reset(token)
+                    if row is None:
+                        break
+                    item = row.item
                     if seen.sites:
                         guard.review(functools.partial(self.content, row), functools.partial(self._again, item))
-                    elif number % _RUN_AGAIN_EVERY == 0:
+                    elif number % self.run_again_every == 0:
                         self._run_again(item, row)
                     yield row
                 # Reading the generators' states after each row would cost far more than a small row does.
@@ -55,7 +61,7 @@ class GuardedRows(Generic[Made]):
         except Finding as finding:
             raise self._refusal(finding, items if isinstance(finding, Unlocated) else [item]) from None
 
-    def _run_again(self, item: Any, row: Made) -> None:
+    def _run_again(self, item: Any, row: Row) -> None:
         content, again = self.content(row), functools.partial(self._again, item)
         if content is None:  # A bad sample.
             return
@@ -78,11 +84,15 @@ class GuardedRows(Generic[Made]):
 def is_random(reader: RowReader, items: Sequence[Any], shares_process: bool) -> bool:
     """Tell whether a reader is random on some items by itself, without the steps that follow it."""
 
-    def remake(item: Any, is_made_up: bool) -> Loaded:
-        return next(reader.read([item]))
+    def make(items: Sequence[Any]) -> Iterator[Row]:
+        for item, loaded in zip(items, reader.read(items), strict=True):
+            yield Row(loaded.key, item, loaded.value)
+
+    def remake(item: Any, is_made_up: bool) -> Row:
+        return next(make([item]))
 
     guard = RngGuard(StoredCode(reader.entry_points, reader.own_code), shares_process)
-    loading = GuardedRows(guard, reader.read, remake, lambda loaded: fingerprint(loaded.value), lambda items: "")
+    loading = GuardedRows(guard, make, remake, lambda row: fingerprint(row.value), lambda items: "")
     try:
         for _ in loading.of(items):
             pass

@@ -99,8 +99,13 @@ def _shard_rows(rows: int, row_bytes: float, probed: FieldProbe) -> int:
     few_enough = 1 << math.ceil(math.log2(max(rows / tuning.MOST_SHARDS, 1)))
     chosen = max(handy, few_enough, tuning.LEAST_SHARD_ROWS)
     chosen = max(chosen, 1 << max(probed.encoder.batch_size - 1, 0).bit_length())  # A batch comes from one shard.
+    for_tiny_rows = chosen
+    if rows > tuning.MANY_ROWS:
+        for_tiny_rows = max(chosen, min(power_of_two(tuning.TINY_SHARD_BYTES / row_bytes), tuning.TINY_SHARD_ROWS))
     if probed.reusable.groups:
         earlier = probed.reusable.groups[-1].chunk_rows
-        if 1 / 4 <= earlier / chosen <= 4:  # Unchanged shards can then be linked.
+        if chosen / 4 <= earlier <= for_tiny_rows * 4:  # Unchanged shards can then be linked.
             return earlier
+    if probed.measured.rows and probed.measured.seconds < tuning.TINY_ROW_SECONDS:
+        return for_tiny_rows
     return chosen

@@ -183,7 +183,7 @@ def _sizes_differ(values: Sequence[Any]) -> bool:
 def _make_some(field: FieldSnapshot, encoder: SampleEncoder, rows: Ints, count: int, recorder: Recorder) -> _Made:
     if not len(rows):
         return _Made()
-    places = np.unique(np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int))
+    places = sorted(set(np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int).tolist()))
     items = [field.source.items[row] for row in rows[places].tolist()]
     values, good_items, seconds = [], [], []
     started = time.perf_counter()

@@ -1,5 +1,6 @@
 """A row of one of the source's fields, from its value to the arrays that are stored."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -81,8 +82,6 @@ def write_row(writer: RowWriter, row: Row) -> None:
     try:
         writer.add(value)
     except UNSTORABLE as error:
-        if isinstance(error, OSError) and error.errno:  # The disk's, not the sample's.
-            raise
         raise cannot_store(value, row.item, error) from error
 
 
@@ -101,8 +100,10 @@ def template_of(values: Sequence[Any], field: str, pipelines: Sequence[Pipeline]
     return Template(layout, tuple(array.shape for array in arrays))
 
 
-def cannot_store(value: Any, item: Any, error: Exception) -> CacheError:
+def cannot_store(value: Any, item: Any, error: Exception) -> Exception:
     """The error for a value that cannot be stored, which names the sample and the member that is to blame."""
+    if isinstance(error, OSError) and error.errno:  # The disk's, not the sample's.
+        return copy.copy(error)
     member = "".join(f"[{repr(key)[:_LONGEST_KEY]}]" for key in _path_to_fault(value))
     reason = "it contains itself, or is nested too deeply" if isinstance(error, RecursionError) else error
     return CacheError(

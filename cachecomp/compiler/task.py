@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cachecomp.compiler.dependencies import Dependency
 from cachecomp.compiler.encode import SampleEncoder
 from cachecomp.compiler.environment import Environment, UnfitWorker, adopted
@@ -20,6 +22,7 @@ from cachecomp.compiler.recorder import Recorder
 from cachecomp.compiler.rows import write_row
 from cachecomp.compiler.shard_group import STAGED_PREFIX, GroupReader, ShardGroup
 from cachecomp.kernels.ops import Ints
+from cachecomp.sources.keys import index_keys
 from cachecomp.store.irregular import PATCHES
 from cachecomp.store.leaf import Leaf
 from cachecomp.store.manifest import Format
@@ -69,7 +72,8 @@ def run_task(job: Job, task: ShardTask, variables: Variables | None = None) -> S
             return shards[-1].add
 
         writer = RowWriter(job.template, list(map(open_shard, layout.leaves.values())), lambda: open_shard(PATCHES))
-        written = _write_rows(job.encoder, task, recorder, writer)
+        write = _write_runs if job.encoder.can_write_runs and not task.copies else _write_rows
+        written = write(job.encoder, task, recorder, writer)
         writer.flush()
         files = [shard.finish(task.chunk_rows) for shard in shards] if writer.rows else []
     inherited = {dependency for source in task.sources for dependency in source.dependencies}
@@ -125,6 +129,21 @@ def _write_rows(encoder: SampleEncoder, task: ShardTask, recorder: Recorder, wri
         written.warned.append(warned)
     next(made, None)  # The encoder makes its last checks as it ends.
     return written
+
+
+def _write_runs(encoder: SampleEncoder, task: ShardTask, recorder: Recorder, writer: RowWriter) -> _Written:
+    """Write a dataset's samples. The encoder writes most of them itself, and their keys follow from their indices."""
+    faults, skipped = {}, []
+    for row in encoder.rows_between_runs(task.items, recorder, writer):
+        if row.fault is None:
+            write_row(writer, row)
+        else:
+            faults[row.key.hex()] = row.fault
+            skipped.append(row.item)
+    indices = np.array(task.items)
+    seen = index_keys(indices)
+    stored = np.delete(seen, np.searchsorted(indices, skipped))
+    return _Written([stored.tobytes()], [False] * len(stored), [seen.tobytes()], faults)
 
 
 def run_sent_task(job_file: str, variables: Variables, task: ShardTask) -> ShardGroup:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.utils import data
 
 from cachecomp import tuning
@@ -147,7 +148,7 @@ class _Samples(IndexedSource):
         return self._fingerprint
 
     def keys(self, memo: Path, known: KnownKeys) -> RowKeys:
-        return RowKeys(index_keys(len(self.items)))
+        return RowKeys(index_keys(np.arange(len(self.items))))
 
 
 class IterableSource(_DatasetSource):

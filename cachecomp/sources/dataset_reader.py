@@ -62,18 +62,24 @@ class DatasetReader(RowReader):
         batches = (partition[start : start + _BATCH_SIZE] for start in range(0, len(partition), _BATCH_SIZE))
         return itertools.chain.from_iterable(map(self._load_batch, batches))
 
+    def plain_dataset(self) -> Any:
+        return None if self.traced or has_own_batches(self.original) else self.original
+
+    def failed(self, index: int, error: Exception) -> Loaded:
+        if isinstance(error, CacheError):
+            raise error
+        if self.traced and self._original_gives(index):
+            raise CannotSplit(f"it fails without its transform: {error!r}") from error
+        if is_bad_content(error):
+            return Loaded(None, index_key(index), fault=as_bad_sample(error))
+        raise error
+
     def _load(self, index: int) -> Loaded:
         try:
             sample = self.traced.sample(operator.itemgetter(index)) if self.traced else self.original[index]
-            return Loaded(sample, index_key(index))
-        except CacheError:
-            raise
         except Exception as error:
-            if self.traced and self._original_gives(index):
-                raise CannotSplit(f"it fails without its transform: {error!r}") from error
-            if is_bad_content(error):
-                return Loaded(None, index_key(index), fault=as_bad_sample(error))
-            raise
+            return self.failed(index, error)
+        return Loaded(sample, index_key(index))
 
     def _original_gives(self, index: int) -> bool:
         with rng.kept(), contextlib.suppress(Exception):

@@ -53,9 +53,9 @@ def index_key(index: int) -> bytes:
     return (index + 1).to_bytes(16, "little")
 
 
-def index_keys(count: int) -> Keys:
-    """`index_key` of 0, 1, 2 and so on."""
-    numbers = np.arange(1, count + 1, dtype="<u8")
+def index_keys(indices: Ints) -> Keys:
+    """The `index_key` of each index."""
+    numbers = (indices + 1).astype("<u8")
     return np.column_stack([numbers, np.zeros_like(numbers)]).view(KEY).ravel()
 
 

@@ -96,6 +96,14 @@ class RowReader(Protocol):
     def read(self, partition: Sequence[Any]) -> Iterator[Loaded]:
         """Yield a row for each item. The user's code runs only as each row is asked for."""
 
+    def plain_dataset(self) -> Any:
+        """The dataset, if each row is no more than `dataset[index]` under its `index_key`. Otherwise None."""
+        return None
+
+    def failed(self, index: int, error: Exception) -> Loaded:
+        """The row for an index on which the dataset has raised an error. Raises unless the sample is to blame."""
+        raise error
+
     def with_steps(self, name: str, pipelines: Sequence[Pipeline], reference: Callable[[Any], Any]) -> "RowReader":
         """A quicker reader that runs the cached steps too, if there is one that agrees with `reference`."""
         return self

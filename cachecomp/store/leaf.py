@@ -1,5 +1,6 @@
 """How one value of a sample is stored, and what it comes back as."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, Literal
@@ -69,10 +70,10 @@ def encode(value: Any) -> tuple[Leaf, NDArray[Any]]:
         kind: Any = type(value).__name__ if type(value).__name__ in ("Image", "Mask", "Video") else "tensor"
         if type(value) is not torch.Tensor:
             _refuse_state(value, "Return .as_subclass(torch.Tensor) of it")
-        tensor = value.detach().as_subclass(torch.Tensor)
-        if tensor.dtype == torch.bfloat16:
-            return Leaf(kind, "bfloat16"), tensor.view(torch.uint16).numpy(force=True)
-        return _leaf(kind, tensor.numpy(force=True))
+            value = value.detach().as_subclass(torch.Tensor)
+        if value.dtype == torch.bfloat16:
+            return Leaf(kind, "bfloat16"), value.detach().view(torch.uint16).numpy(force=True)
+        return _leaf(kind, value.numpy(force=True))
     if pil and isinstance(value, pil.Image):
         mode = None if value.mode in _MODES.values() else value.mode
         pixels = planar(np.asarray(value))
@@ -96,10 +97,16 @@ def planar(pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 def _leaf(kind: Kind, array: NDArray[Any], mode: str | None = None) -> tuple[Leaf, NDArray[Any]]:
-    name = array.dtype.name
+    name = _dtype_name(array.dtype)
     if name not in DTYPES:
         raise TypeError(f"an array of {array.dtype} cannot be stored")
     return Leaf(kind, name, mode), array.astype(name, copy=False)
+
+
+@functools.lru_cache(64)
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    """numpy works it out anew each time, which takes longer than storing a small row."""
+    return dtype.name
 
 
 def array_decoder(leaf: Leaf) -> Callable[[NDArray[Any]], Any]:

@@ -39,31 +39,36 @@ class Template(msgspec.Struct, frozen=True):
 class _FieldBuffer:
     """Collects one field's rows, since writing and hashing each small row would cost more than making it."""
 
-    __slots__ = ("_data", "_dtype", "_shapes", "_sink", "_size")
+    __slots__ = ("_dtype", "_other_shapes", "_sink", "_size", "rows", "shape")
 
-    def __init__(self, leaf: Leaf, sink: Sink) -> None:
+    def __init__(self, leaf: Leaf, shape: Shape, sink: Sink) -> None:
         self._dtype, self._sink = np.dtype(leaf.stored), sink
-        self._data: list[bytes] = []
-        self._shapes: list[Shape] = []
+        self.shape = shape  # The usual one.
+        self.rows: list[bytes] = []  # A row of the usual shape may be appended here directly.
+        self._other_shapes: dict[int, Shape] = {}
         self._size = 0
 
     def add(self, shape: Shape, data: bytes) -> None:
-        self._shapes.append(shape)
-        self._data.append(data)
-        self._size += len(data) + _ROW_OVERHEAD
+        if shape != self.shape:
+            self._other_shapes[len(self.rows)] = shape
+        self.rows.append(data)
+        self._size += len(data)
         if self._size > tuning.PENDING_ROW_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        shapes = self._shapes
-        if not shapes:
+        count = len(self.rows)
+        if not count:
             return
-        flat = np.frombuffer(b"".join(self._data), self._dtype)
-        self._data, self._shapes, self._size = [], [], 0
-        if shapes.count(shapes[0]) == len(shapes):
-            self._sink(Block(flat.reshape(len(shapes), *shapes[0])))
+        flat = np.frombuffer(b"".join(self.rows), self._dtype)
+        if self._other_shapes:
+            shapes = [self._other_shapes.get(row, self.shape) for row in range(count)]
+            block = Block(flat, np.array(shapes, np.int64))
         else:
-            self._sink(Block(flat, np.array(shapes, np.int64)))
+            block = Block(flat.reshape(count, *self.shape))
+        self.rows.clear()
+        self._other_shapes, self._size = {}, 0
+        self._sink(block)
 
 
 class RowWriter:
@@ -74,9 +79,12 @@ class RowWriter:
         layout = self.layout = template.layout
         self.rows = 0
         self._ranks = dict(zip(layout.leaves, layout.ranks, strict=True))
-        self._filler_shapes = dict(zip(layout.leaves, template.shapes, strict=True))
-        leaves = zip(layout.leaves.items(), sinks, strict=True)
-        self._buffers = {name: _FieldBuffer(leaf, sink) for (name, leaf), sink in leaves}
+        self._buffers: dict[str, _FieldBuffer] = {}
+        usual_bytes = 0
+        for (name, leaf), shape, sink in zip(layout.leaves.items(), template.shapes, sinks, strict=True):
+            self._buffers[name] = _FieldBuffer(leaf, shape, sink)
+            usual_bytes += math.prod(shape) * np.dtype(leaf.stored).itemsize + _ROW_OVERHEAD
+        self._rows_at_once = max(1, tuning.PENDING_ROW_BYTES // usual_bytes)
         self._open_patches = open_patches
         self._patches: _FieldBuffer | None = None
         self._put = self._putter(layout.node)
@@ -87,14 +95,18 @@ class RowWriter:
         if patch is not None or self._patches:
             self._add_patch(encode_patch(patch))
         self.rows += 1
+        if not self.rows % self._rows_at_once:
+            self.flush()
 
     def add_arrays(self, arrays: Sequence[NDArray[Any]], patch: bytes = b"") -> None:
         """Append a row that is split already, by the same layout."""
-        for buffer, array in zip(self._buffers.values(), arrays, strict=True):
+        for buffer, array in zip(self._buffers.values(), arrays):  # noqa: B905 (a keyword is slow)
             buffer.add(array.shape, array.tobytes())
         if patch or self._patches:
             self._add_patch(patch)
         self.rows += 1
+        if not self.rows % self._rows_at_once:
+            self.flush()
 
     def flush(self) -> None:
         """Pass all waiting rows to the sinks."""
@@ -108,7 +120,7 @@ class RowWriter:
             sink = self._open_patches()
             if self.rows:
                 sink(Block(np.empty((self.rows, 0), np.uint8)))
-            self._patches = _FieldBuffer(PATCHES, sink)
+            self._patches = _FieldBuffer(PATCHES, (0,), sink)
         self._patches.add((len(patch),), patch)
 
     def _putter(self, node: Node) -> Put:
@@ -164,13 +176,13 @@ class RowWriter:
 
     def _number_putter(self, name: str) -> Put:
         kind, code = _NUMBERS[self.layout.leaves[name].dtype]
-        add, to_bytes = self._buffers[name].add, struct.Struct(code).pack
+        append, to_bytes = self._buffers[name].rows.append, struct.Struct(code).pack
 
         def put(value: Any) -> Patch:
             if type(value) is not kind:
                 return self._put_leaf(name, value)
             try:
-                add((), to_bytes(value))
+                append(to_bytes(value))
             except struct.error:  # Beyond 64 bits.
                 return self._put_misfit(name, value)
             return None
@@ -178,8 +190,9 @@ class RowWriter:
         return put
 
     def _tensor_putter(self, name: str) -> Put:
-        add, rank, dtype = self._buffers[name].add, self._ranks[name], np.dtype(self.layout.leaves[name].stored)
-        tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+        buffer, dtype = self._buffers[name], np.dtype(self.layout.leaves[name].stored)
+        shape, append = buffer.shape, buffer.rows.append
+        tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
 
         def put(value: Any) -> Patch:
             if type(value) is not tensor:
@@ -188,22 +201,30 @@ class RowWriter:
                 array = value.numpy()
             except (RuntimeError, TypeError):  # It has a gradient, say, or is on a GPU.
                 return self._put_leaf(name, value)
-            if array.dtype is not dtype or array.ndim != rank:
+            if array.dtype is dtype and array.shape == shape:
+                append(array.tobytes())
+            elif array.dtype is dtype and array.ndim == len(shape):
+                buffer.add(array.shape, array.tobytes())
+            else:
                 return self._put_leaf(name, value)
-            add(array.shape, array.tobytes())
             return None
 
         return put
 
     def _array_putter(self, name: str) -> Put:
-        leaf = self.layout.leaves[name]
-        add, rank, dtype = self._buffers[name].add, self._ranks[name], np.dtype(leaf.stored)
-        kind = np.ndarray if leaf.kind == "array" else dtype.type
+        buffer, leaf = self._buffers[name], self.layout.leaves[name]
+        dtype, shape, append = np.dtype(leaf.stored), buffer.shape, buffer.rows.append
+        kind: Any = np.ndarray if leaf.kind == "array" else dtype.type
 
         def put(value: Any) -> Patch:
-            if type(value) is not kind or value.dtype is not dtype or value.ndim != rank:
+            if type(value) is not kind or value.dtype is not dtype:
                 return self._put_leaf(name, value)
-            add(value.shape, value.tobytes())
+            if value.shape == shape:
+                append(value.tobytes())
+            elif value.ndim == len(shape):
+                buffer.add(value.shape, value.tobytes())
+            else:
+                return self._put_leaf(name, value)
             return None
 
         return put
@@ -290,7 +311,7 @@ class RowWriter:
     def _fill(self, node: Node) -> None:
         """Add a row of zeros to each field under a node. It has a usual shape, so that equal rows stay equal."""
         for name in field_names(node):
-            leaf, shape = self.layout.leaves[name], self._filler_shapes[name]
+            leaf, shape = self.layout.leaves[name], self._buffers[name].shape
             if leaf == PACKED:
                 self._buffers[name].add((1,), pack(None))
                 continue
