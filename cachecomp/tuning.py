@@ -22,6 +22,7 @@ HASHED_FILE_BYTES = 8 << 30  # A larger file that a dataset reads goes by its si
 HASHED_MAP_BYTES = 256 << 20  # A larger table or writable array that is mapped from a file goes by that file.
 NAMED_FOLDER_FILES = 20_000  # A folder that a dataset names is searched for up to this many files,
 NAMED_FOLDER_FILES_PER_ROW = 50  # and this many more for each sample.
+COLLECTIONS_BEFORE_A_FULL_ONE = 200  # Of the middle generation, during a build. Python's own figure is 10.
 
 # Building: how many rows are made beforehand.
 SPOT_CHECK_ROWS = 3  # Of those that look up to date.

@@ -1,13 +1,16 @@
 """The entry points of the compiler: `cachecomp.build`, and what the command line calls for a recipe."""
 
+import contextlib
 import dataclasses
+import gc
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, overload
 
+from cachecomp import tuning
 from cachecomp.cache import Cache
 from cachecomp.compiler.build import Built, Request, build_splits, working_output
 from cachecomp.compiler.declared import declared_paths
@@ -94,14 +97,14 @@ def build(
         return build_recipe(dataset, options, _to_stderr)
     if output is None:
         raise CacheError("build(dataset, output) needs the folder to write the cache to.")
-    with rng.kept():
+    with rng.kept(), _fewer_full_collections():
         request = Request(_open_dataset(dataset, options), location(output), options)
         return _build([request], _to_stderr)[0].cache
 
 
 def build_recipe(path: AnyPath, base: BuildOptions, say: Say) -> dict[str, Cache]:
     """Build all splits of a recipe as one set."""
-    with rng.kept():
+    with rng.kept(), _fewer_full_collections():
         requests = recipe_requests(Recipe(path), base)
         built = _build(list(requests.values()), say, is_recipe=True)
     return {name: split.cache for name, split in zip(requests, built, strict=True)}
@@ -157,6 +160,20 @@ def _build(requests: list[Request], say: Say, is_recipe: bool = False) -> list[B
     finally:
         for request in requests:
             request.options.recorder.is_recording = False
+
+
+@contextlib.contextmanager
+def _fewer_full_collections() -> Iterator[None]:
+    """Put off Python's full garbage collection. With torch imported, one takes several times as long as a check."""
+    young, middle, old = gc.get_threshold()
+    if not 0 < old < tuning.COLLECTIONS_BEFORE_A_FULL_ONE:  # Another thread's build may have done this.
+        yield
+        return
+    gc.set_threshold(young, middle, tuning.COLLECTIONS_BEFORE_A_FULL_ONE)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def _to_stderr(text: str) -> None:

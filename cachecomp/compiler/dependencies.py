@@ -29,6 +29,7 @@ STAGED_NOTE = "dependencies"  # The file in the staging folder that `save_note` 
 # of data that cannot be watched.
 Kind = Literal["file", "folder", "entry", "glob", "tree", "level", "variable", "unseen"]
 MISSING = "missing"
+PIPE = f"type {stat.S_IFIFO:o}"
 ALL_VARIABLES = "*"  # Stands for the list of their names.
 SOCKET, SUBPROCESS, LARGE_FOLDER = "socket", "subprocess", "large folder"  # The `detail` of what is unseen.
 _LONGEST_NOTE = 4 << 30

@@ -129,6 +129,13 @@ class SampleEncoder:
         (row,) = self.rows([item], recorder)
         return row
 
+    def unguarded_row(self, item: Any, recorder: Recorder) -> Row:
+        """Make one row only to compare it with a stored one. The guard would take longer than a whole check."""
+        if self.batch_size or not self.own_code:
+            return self.row(item, recorder)
+        with hooks:
+            return next(self._rows([item], recorder))
+
     def transform(self, value: Any, item: Any) -> Any:
         """Run the cached steps on a loaded value."""
         if self._calls and self.reader.shares_values:

@@ -1,5 +1,7 @@
 """Finds the files that a dataset names, for when it may read them where the recorder cannot see it."""
 
+import collections
+import functools
 import itertools
 import os
 import re
@@ -36,6 +38,12 @@ def named_by(graph: ObjectGraph, rows: int | None, written: Collection[str]) -> 
             else:
                 found.add(of_names("tree" if is_tree else "level", folder, listed, endings))
                 files.update(listed)
+        for folder, named_endings in _folders_beside(named_files, texts).items():
+            wanted = {*endings.split(), *named_endings}
+            listed = list(itertools.islice(folders.data_files(folder, wanted, False), limit + 1))
+            if len(listed) <= limit:  # Otherwise it takes a few files from a large collection.
+                found.add(of_names("level", folder, listed, " ".join(sorted(wanted))))
+                files.update(listed)
     return found | {observe("file", file) for file in files if not written or os.path.abspath(file) not in written}
 
 
@@ -63,12 +71,34 @@ def _resolve(texts: set[str]) -> tuple[set[str], list[str], list[str]]:
     return files, _outermost(trees), sorted(levels - {os.sep})
 
 
+def _folders_beside(files: Collection[str], texts: Collection[str]) -> dict[str, set[str]]:
+    """The folders where `path.replace("images", "masks")` may lead from the samples' files, each with their endings."""
+    by_folder: dict[str, list[str]] = collections.defaultdict(list)
+    for file in files:
+        by_folder[os.path.dirname(file)].append(folders.ending_of(file))
+    words = {text.strip("/") for text in texts}
+    found: dict[str, set[str]] = collections.defaultdict(set)
+    siblings = functools.cache(lambda folder: words.intersection(_names(folder or os.curdir)))
+    for folder, endings in by_folder.items():
+        if folder and len(endings) > 1:
+            found[folder].update(endings)
+            parts = folder.split(os.sep)
+            for place, part in enumerate(parts):
+                for word in siblings(os.sep.join(parts[:place])) if part and part in words else ():
+                    found[os.sep.join([*parts[:place], word, *parts[place + 1 :]])].update(endings)
+    return {folder: endings - {""} for folder, endings in found.items() if os.path.isdir(folder)}
+
+
+def _names(folder: str) -> set[str]:
+    try:
+        return set(os.listdir(folder))
+    except OSError:
+        return set()
+
+
 def _joined(folder: str, parts: Iterable[str]) -> Iterator[str]:
     """The relative paths whose first part is in a folder, joined to it."""
-    try:
-        names = set(os.listdir(folder))
-    except OSError:
-        return
+    names = _names(folder)
     if folder != os.sep:  # A slash is in many strings, and so are words such as "home" and "media".
         yield from (os.path.join(folder, part).removeprefix("./") for part in parts if part.partition("/")[0] in names)
 

@@ -1,5 +1,6 @@
 """Records the files, folders and environment variables that the user's code reads."""
 
+import collections
 import contextlib
 import contextvars
 import functools
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 from cachecomp.compiler.dependencies import (
     ALL_VARIABLES,
     MISSING,
+    PIPE,
     SOCKET,
     SUBPROCESS,
     Dependency,
@@ -28,6 +30,7 @@ from cachecomp.sources.graph.readers import NATIVE_READERS
 from cachecomp.steps.packages import is_installed
 
 Result = TypeVar("Result")
+_MOST_PATTERNS = 2  # In one folder. With one for each sample, it is quicker to check the folder's listing.
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 # These read to print a warning, to log, to find a module or to identify code, not to make a sample.
 _INCIDENTAL: tuple[str, ...] = (
@@ -57,6 +60,7 @@ class Recorder:
         self.variables = variables or {}
         self._found: dict[tuple[Kind, str], Dependency] = {}
         self._written: set[str] = set()
+        self._globs: collections.Counter[str] = collections.Counter()  # The patterns in each folder.
         self.is_recording = False
         self._item: Any = None
 
@@ -121,10 +125,14 @@ class Recorder:
         """Record that a path was read, listed, looked at or written."""
         if not isinstance(path, str | bytes | os.PathLike):  # It may be a descriptor.
             return
-        name = os.fsdecode(path)
+        name, asked = os.fsdecode(path), kind
         if writes:
             self._written.add(os.path.abspath(name))
             return
+        if kind == "glob" and (kind, name) not in self._found and not glob.has_magic(folder := os.path.dirname(name)):
+            self._globs[folder] += 1
+            if self._globs[folder] > _MOST_PATTERNS and "**" not in name:
+                kind, name = "folder", folder or os.curdir
         if name.endswith(".pyc"):
             with contextlib.suppress(ValueError):
                 name = importlib.util.source_from_cache(name)
@@ -135,8 +143,10 @@ class Recorder:
         with _paused():
             if kind == "folder" and is_within_cache(name):
                 return
-            if not self._is_own_path(kind, name) and not _is_incidental(kind):
-                self._found[kind, name] = observe(kind, name)
+            if not self._is_own_path(kind, name) and not _is_incidental(asked):
+                self._found[kind, name] = found = observe(kind, name)
+                if kind == "file" and found.digest == PIPE:
+                    self.note_unseen("pipe")
 
     def _is_own_path(self, kind: Kind, name: str) -> bool:
         """Whether it is another spelling of the row's own file, or a folder that resolving its path looks at."""

@@ -47,7 +47,7 @@ def choose(candidates: Ints) -> Iterator[int]:
 def remake(field: FieldSnapshot, row: int, recorder: Recorder) -> Row | None:
     """Make one row again. Returns None where a dataset's own data is out of reach, which its `version` allows."""
     try:
-        made = field.encoder.row(field.source.items[row], recorder)
+        made = field.encoder.unguarded_row(field.source.items[row], recorder)
     except LoadFailed:
         if field.source.paths:
             raise

@@ -50,7 +50,7 @@ def graph_of(root: Any, masked: Sequence[Any] = ()) -> ObjectGraph:
     reach = trace(root, walk)
     # Only now is it known which attributes reading changes, and those must be left out.
     state = own_state.OwnState(first.reading, first.others)
-    if any(not state.changed.isdisjoint(values) for _, values in first.holders):
+    if any(state.concerns(holder, values) for holder, values in first.holders):
         walk = GraphWalk(masked, state, hashed)
         reach = trace(root, walk)
 

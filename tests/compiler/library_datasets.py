@@ -142,8 +142,14 @@ CHANGES = {
 # Each dataset, and the changes that it depends on.
 DATASETS = {
     "Food101": (lambda: datasets.Food101("data", transform=TRAIN), {"a food"}),
-    "parts": (lambda: data.Subset(datasets.Food101("data", transform=EVAL), [7, 1]) + timm_folder(EVAL), {"a food", "a photo"}),
-    "Pets": (lambda: datasets.OxfordIIITPet("data", target_types=["category", "segmentation"]), {"a trimap", "a breed"}),
+    "parts": (
+        lambda: data.Subset(datasets.Food101("data", transform=EVAL), [7, 1]) + timm_folder(EVAL),
+        {"a food", "a photo"},
+    ),
+    "Pets": (
+        lambda: datasets.OxfordIIITPet("data", target_types=["category", "segmentation"]),
+        {"a trimap", "a breed"},
+    ),
     "COCO": (coco, {"a photo", "a box"}),
     "COCO v2": (lambda: _for_v2(coco()), {"a photo", "a box"}),
     "VOC": (lambda: datasets.VOCDetection("data", transform=EVAL), {"an object"}),

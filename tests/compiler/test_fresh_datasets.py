@@ -387,7 +387,9 @@ class Stateful(data.Dataset):
     def __getitem__(self, index):
         CALLS.append(index)
         Stateful.reads += 1
-        self.errors = self.errors + 1 if self.errors < 1000 else 0
+        self.errors += 1
+        if self.errors > 1000:
+            self.errors = 0
         self.local.last = index
         if not hasattr(self, "shift"):
             self.shift = json.loads(Path("data/shift").read_text())
@@ -456,6 +458,76 @@ def test_data_that_reading_also_writes_still_counts():
     edits = [lambda: dataset.set_shift(1), lambda: dataset.extra.update({0: 5}), lambda: dataset.bias.add_(1)]
     for edit in [*edits, lambda: dataset.labels.__setitem__(13, 1)]:
         assert_noticed(lambda: dataset, edit)
+
+
+class Lazy(data.Dataset):
+    def __init__(self):
+        self.labels, self.scale = None, 0
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        if self.labels is None:
+            self.labels = [0] * ROWS
+        result = SimpleNamespace()
+        result.scale = self.scale
+        return self.labels[index] + result.scale
+
+
+@pytest.mark.parametrize("given", [{"labels": [0] * 13 + [1] * 7}, {"scale": 2}], ids=["lazy", "a namesake"])
+def test_what_the_user_puts_where_reading_would_put_its_own(given):
+    first = build(Lazy())
+    vars(dataset := Lazy()).update(given)
+    assert build(dataset) != first
+
+
+class Rest(data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def test_where_a_stream_stands():
+    Path("data/x").write_text("a\nb\nc\n")
+    for skipped in (0, 2):
+        with open("data/x") as file:
+            file.read(skipped)
+            assert list(cachecomp.build(Rest(file), "cache")) == ["a\n", "b\n", "c\n"][skipped // 2 :]
+    with contextlib.closing(sqlite3.connect("data/db")) as database:
+        for last in (1, 2):
+            assert cachecomp.build(Rest(database.execute(f"values (0), ({last})")), "rows")[1] == (last,)
+
+
+def test_a_deep_structure_and_one_that_raises():
+    def chain(last):
+        return functools.reduce(lambda inner, _: SimpleNamespace(next=inner), range(2000), last)
+
+    class Touchy(bytearray):
+        def __dir__(self):
+            raise RuntimeError
+
+    assert digest(chain(1)) == digest(chain(1)) != digest(chain(2))
+    assert identity_of(Touchy(), None).graph.reach.opaque == "Touchy"
+
+
+def test_a_native_read_of_a_path_that_is_derived_from_a_named_one():
+    Path("data/images").mkdir(), Path("data/masks").mkdir()
+    for n in range(ROWS):
+        write_byte(f"data/images/{n}.jpg", n), write_byte(f"data/masks/{n}.png", n)
+
+    def load(self, n):
+        return with_libc(self.paths[n].replace("images", "masks").replace(".jpg", ".png"))
+
+    paths = [f"data/images/{n}.jpg" for n in range(ROWS)]
+    assert_noticed(lambda: Made(load, paths=paths), lambda: write_byte("data/masks/13.png", 99))
+
+
+def test_a_pattern_for_each_sample():
+    dataset = Made(lambda self, n: len(glob.glob(f"data/{n}_*")))
+    assert_noticed(lambda: dataset, Path("data/13_a").touch)
 
 
 def write_zip(path, value):

@@ -66,6 +66,7 @@ def test_a_large_hugging_face_table_goes_by_its_files(monkeypatch):
     monkeypatch.setattr(tuning, "HASHED_MAP_BYTES", 0)
     for first in (1, 2):
         datasets.Dataset.from_dict({"x": [first, 5], "y": [3, 4]}).save_to_disk("table")
-        assert cachecomp.build(table := datasets.load_from_disk("table"), "cache")[0]["x"] == first
+        table = datasets.load_from_disk("table")
+        assert cachecomp.build(table, "cache")[0]["x"] == first
     views = [table, table.select([1, 0]), table.select([1]), table.remove_columns("y"), table.with_format("torch")]
     assert len({identity_of(view, None).digests["dataset"] for view in [*views, table.select([1, 0])]}) == len(views)

@@ -22,6 +22,8 @@ class Accesses:
     strings: set[str] = field(default_factory=set)  # Its constants, which `getattr` may take.
     read: set[str] = field(default_factory=set)  # Otherwise than to change them, as `self.calls += 1` does.
     changed: set[str] = field(default_factory=set)  # Assigned, or filled as in `self.memo[key] = …`.
+    assigned: set[str] = field(default_factory=set)  # Those that are given a new value, as in `self.rows = load()`.
+    counted: set[str] = field(default_factory=set)  # Those that are changed as in `self.calls += 1`.
     called: set[str] = field(default_factory=set)  # Those that a method such as `add` changes, if they are containers.
     emptied: set[str] = field(default_factory=set)  # Assigned None, 0 or an empty container.
     globals: set[str] = field(default_factory=set)
@@ -57,6 +59,9 @@ def accesses_of(code: types.CodeType) -> Accesses:
         if op.opname in ("STORE_ATTR", "STORE_GLOBAL") or (op.opname == "STORE_DEREF" and is_free):
             if target and target.name == name:
                 target.is_read = False
+                found.counted.add(name)
+            elif place not in emptying:
+                found.assigned.add(name)
             (found.emptied if place in emptying else found.changed).add(name)
         elif op.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") and target:
             found.changed.add(target.name)

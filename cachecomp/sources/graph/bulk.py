@@ -56,7 +56,12 @@ def digest_of_elements(elements: Iterable[Any], digest_of: Callable[[Any], bytes
             pickler = _Pickler(file, digest_of)
             pickler.dump(some)
             file.write(pickler.others.digest())
-        except (_Unordered, ValueError, OverflowError):  # A set, a cycle, or bytes of over 4 GiB.
+        except (
+            _Unordered,
+            ValueError,
+            RecursionError,
+            OverflowError,
+        ):  # A set, a cycle, deep nesting, or bytes of over 4 GiB.
             file.write(b"".join(map(digest_of, some)))
     return file.hasher.digest()
 

@@ -16,6 +16,7 @@ class Handle(NamedTuple):
 
     files: list[str]
     parts: list[Any]  # What else decides what it gives.
+    is_stream: bool = False  # Whether it has a position.
 
 
 def is_instance(value: Any, module: str, *names: str) -> bool:
@@ -29,13 +30,14 @@ def handle_of(value: Any) -> Handle | None:
     if isinstance(value, np.ndarray):
         return _mapped_array(value)
     if isinstance(value, io.BytesIO | io.StringIO):
-        return Handle([], [None if value.closed else value.getvalue()])
+        return Handle([], [None if value.closed else value.getvalue()], not value.closed)
     if isinstance(value, mmap.mmap):
         return Handle([], [None if value.closed else memoryview(value)])
     if isinstance(value, io.IOBase):
         if value.closed or not value.readable():  # A log decides nothing.
             return Handle([], [])
-        return _by_path(getattr(value, "name", None))
+        handle = _by_path(getattr(value, "name", None), getattr(value, "encoding", None))
+        return handle and handle._replace(is_stream=True)
     if is_instance(value, "zipfile", "ZipFile"):
         return _by_path(value.filename) or Handle([], [value.fp])
     if is_instance(value, "tarfile", "TarFile"):
@@ -45,10 +47,18 @@ def handle_of(value: Any) -> Handle | None:
     if is_instance(value, "h5py", "File", "Group", "Dataset"):
         return _by_path(value.file.filename, value.name) if value else Handle([], [])
     if is_instance(value, "sqlite3", "Cursor"):
-        return Handle([], [value.connection])
+        return Handle([], [value.connection], is_stream=True)
     if is_instance(value, "sqlite3", "Connection"):
         return _database(value)
     return None
+
+
+def position_of(stream: Any) -> int | None:
+    """Where an open file stands. If that cannot be told, as of a cursor, None."""
+    try:
+        return int(stream.tell())
+    except (AttributeError, OSError):
+        return None
 
 
 def _by_path(path: Any, *parts: Any) -> Handle | None:

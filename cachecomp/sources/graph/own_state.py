@@ -8,13 +8,15 @@ import collections
 import contextlib
 import functools
 import inspect
+import os
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from cachecomp.sources.graph.accesses import Accesses, accesses_of
+from cachecomp.sources.graph.handles import handle_of
 from cachecomp.steps.serving import method_within
 
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")
@@ -45,11 +47,18 @@ class OwnState:
             self._reading.update(accesses_of(code))
             if is_own:
                 own.update(accesses_of(code))
-        self.changed = self._reading.changed | self._reading.emptied
-        self._unread = (own.changed | own.emptied) - self._reading.read - others.read
+        self._changed = self._reading.changed | self._reading.emptied
+        self._assigned = (self._reading.assigned | self._reading.emptied) - self._reading.counted
+        self._changed_by_own = own.changed | own.emptied
+        self._unread = self._changed_by_own - self._reading.read - others.read
         if own.named & SEARCHES:
             self._unread -= own.strings
         self._starts_empty = functools.cache(self._by_its_class)
+
+    def concerns(self, holder: Any, names: Iterable[str]) -> bool:
+        """Whether reading may change any of these attributes or variables."""
+        kind: type = type(holder)
+        return not self._changed.isdisjoint(names) or bool(cached_properties(kind))
 
     def is_unread(self, name: str, value: Any) -> bool:
         """Whether it is only written to, like a count of calls."""
@@ -59,29 +68,49 @@ class OwnState:
 
     def is_memo(self, holder: Any, name: str, value: Any) -> bool:
         """Whether reading alone has given an attribute or a function's variable its value."""
-        if name not in self.changed:
-            return False
         kind: type = type(holder)
-        verdict = self._starts_empty(kind, name)
-        if verdict is None:
-            return is_empty(value) or (id(holder) in _histories and name not in _histories[id(holder)].at_first)
-        return verdict
+        is_property = name in cached_properties(kind)
+        if name not in self._changed and not is_property:
+            return False
+        starts_empty = is_property or self._starts_empty(kind, name)
+        if starts_empty is False or (starts_empty is None and name not in self._changed_by_own):
+            return False
+        if is_empty(value):
+            return True
+        was_seen_empty = id(holder) in _histories and name not in _histories[id(holder)].at_first
+        if starts_empty is None:  # Other code may give some other object's attribute of that name a number.
+            return was_seen_empty and (name in self._reading.counted or not isinstance(value, int | float | str))
+        # Where reading would assign data, the user may have assigned other data instead.
+        is_assigned = is_property or name in self._assigned
+        return was_seen_empty or not (is_assigned and _is_data(value))
 
     def _by_its_class(self, kind: type, name: str) -> bool | None:
-        """True if the class starts an attribute empty, False if it sets it apart from reading, and else None."""
-        is_emptied = is_empty(inspect.getattr_static(kind, name, kind))
-        functions = [(key, function) for key, function in _methods(kind) if name in function.__code__.co_names]
-        for key, function in functions:
-            code, accesses = function.__code__, accesses_of(function.__code__)
-            if name in accesses.changed and (code not in self._code or _takes_data_from_constructor(kind, function)):
+        """True if a class starts an attribute empty and reading changes it. False if other methods give it a value."""
+        is_emptied, is_changed = is_empty(inspect.getattr_static(kind, name, kind)), False
+        for key, function in _methods(kind):
+            if name not in function.__code__.co_names:
+                continue
+            accesses, is_reading = accesses_of(function.__code__), function.__code__ in self._code
+            if name in accesses.changed and (not is_reading or _takes_data_from_constructor(kind, function)):
                 return False
             if key in CONSTRUCTORS and name in accesses.read:  # It may hand it to a function that fills it.
                 return False
+            is_changed |= is_reading and (name in accesses.changed or name in accesses.emptied)
             is_emptied |= key in CONSTRUCTORS and name in accesses.emptied
-        is_looked_for = name in self._reading.strings and any(
-            name in accesses_of(f.__code__).changed for _, f in functions
-        )
-        return True if is_emptied or is_looked_for else None
+            is_emptied |= name in accesses.changed and name in accesses.strings  # As in `hasattr(self, "file")`.
+        return True if is_emptied and is_changed else None
+
+
+@functools.lru_cache(256)
+def cached_properties(kind: type) -> set[str]:
+    """The names of a class's `functools.cached_property` members."""
+    members = [pair for base in kind.__mro__ for pair in vars(base).items()]
+    return {name for name, member in members if isinstance(member, functools.cached_property)}
+
+
+def _is_data(value: Any) -> bool:
+    is_array = hasattr(type(value), "__array__") and handle_of(value) is None
+    return is_array or isinstance(value, int | float | str | os.PathLike | list | tuple | dict | set)
 
 
 def note_unread(holder: Any, values: Mapping[str, Any]) -> None:

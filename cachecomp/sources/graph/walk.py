@@ -22,7 +22,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from cachecomp.sources.graph import bulk, huggingface
 from cachecomp.sources.graph.accesses import Accesses, accesses_of
-from cachecomp.sources.graph.handles import handle_of, is_instance
+from cachecomp.sources.graph.handles import handle_of, is_instance, position_of
 from cachecomp.sources.graph.own_state import CONSTRUCTORS, SEARCHES, OwnState, functions_of, is_empty
 from cachecomp.sources.graph.readers import NATIVE_READERS
 from cachecomp.steps.packages import release_of
@@ -30,7 +30,11 @@ from cachecomp.steps.reach import TracingWalk
 from cachecomp.steps.rng import is_generator
 
 _FEW = 16  # Elements. A longer container is hashed in bulk.
-_PLAIN = {type(None), bool, int, float, bytes, range, list, tuple, dict, set, np.ndarray, torch.Tensor, torch.dtype}
+_DEEPEST = 50  # Levels. What lies deeper is hashed afterwards, since Python's stack is short.
+_SMALL_ARRAY = 4096  # Elements.
+_NUMPYS_TOO = {torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64}
+_SCALARS = {type(None), bool, int, float, str, range, torch.dtype}
+_PLAIN = {list, tuple, dict, set, np.ndarray, torch.Tensor}
 _NO_INSTANCES_OR_IMMUTABLE = 1 << 7 | 1 << 8  # Flags that only a type written in C has.
 # Methods that run without being named: by Python, and by torch's and torchvision's base classes.
 _ENTRIES = {"__call__", "__enter__", "__get__", "__getattr__", "__getitem__", "__getitems__", "__iter__", "__len__"}
@@ -45,6 +49,7 @@ _BOOKKEEPING |= {
     "__weakref__",
     "_abc_impl",
 }
+_BUILT_FROM_A_SET = "_key2func"  # Of Albumentations' transforms. Its order differs between processes.
 # They decide no sample.
 _INERT = {
     "logging": ("Logger", "LoggerAdapter", "Handler"),
@@ -103,23 +108,52 @@ class GraphWalk(TracingWalk):
         self._constructed: set[type] = set()
         self._waiting: list[_Member] = []
         self._is_reading = True
+        self._depth = self._rounds = 0
+        self._too_deep: list[Any] = []
+        self._streams: list[Any] = []  # Open files and cursors.
         self._objects = 0  # How many were met that are no plain data.
 
     def digest(self, value: Any) -> bytes:
-        if type(value) is str:
+        kind = type(value)
+        if kind is str:
             self.texts.add(value)
-        elif id(value) in self._masked and value is not None:
+        if kind in _SCALARS:
+            return super().digest(value)
+        if id(value) in self._masked:
             return b"taken out"
-        elif isinstance(value, PurePath):
-            self.texts.add(text := str(value))
-            return xxhash.xxh3_128_digest(text.encode("utf-8", "surrogatepass"), seed=1)
-        elif isinstance(value, np.generic) and not value.dtype.hasobject:
-            if isinstance(value, str):
-                self.texts.add(str(value))
-            return xxhash.xxh3_128_digest(value.dtype.str.encode() + value.tobytes(), seed=2)
-        elif type(value) not in _PLAIN and not str(type(value).__module__).startswith("pandas"):
+        if (digest := self._leaf(value)) is not None:
+            return digest
+        if kind not in _PLAIN and not str(kind.__module__).startswith("pandas"):
             self._objects += 1
-        return super().digest(value)
+        if self._depth > _DEEPEST and id(value) not in self._seen:
+            self._objects += 1
+            self._too_deep.append(value)
+            return b"deeper"
+        self._depth += 1
+        try:
+            return super().digest(value)
+        except Exception:  # Any attribute at all is looked into, and some objects raise at every touch.
+            self.opaque.append(kind.__name__)
+            return b"opaque"
+        finally:
+            self._depth -= 1
+
+    def _leaf(self, value: Any) -> bytes | None:
+        """Hash a path, bytes or a few numbers. A dataset may hold millions, so this is quick and keeps no record."""
+        kind = type(value)
+        if kind is bytes:
+            return xxhash.xxh3_128_digest(value, seed=1)
+        if issubclass(kind, PurePath | np.str_):
+            self.texts.add(text := str(value))
+            return xxhash.xxh3_128_digest(f"{kind.__name__} {text}".encode("utf-8", "surrogatepass"), seed=2)
+        array = value
+        if kind is torch.Tensor and value.dtype in _NUMPYS_TOO and value.layout == torch.strided and not vars(value):
+            array = value.numpy(force=True) if value.numel() <= _SMALL_ARRAY else None
+        elif kind is not np.ndarray and not issubclass(kind, np.generic):
+            return None
+        if array is None or array.size > _SMALL_ARRAY or array.dtype.kind not in "biufc":
+            return None
+        return xxhash.xxh3_128_digest(f"{kind.__name__} {array.dtype.str} {array.shape}".encode() + array.tobytes())
 
     def _parts(self, value: Any) -> Iterator[Any]:
         kind = type(value)
@@ -146,6 +180,8 @@ class GraphWalk(TracingWalk):
         elif handle := handle_of(value) or huggingface.table_of(value):
             self.files.update(handle.files)
             yield from handle.parts
+            if handle.is_stream:
+                self._streams.append(value)
         elif isinstance(value, np.ndarray | torch.Tensor):
             yield from self._array(value)
         elif is_instance(value, "pandas", "DataFrame", "Series", "Index"):
@@ -250,6 +286,8 @@ class GraphWalk(TracingWalk):
             yield from self._parts(value)
         elif type(state := _pickled_state(value)) is dict:
             yield from (self._class(kind), self._held(value, state))
+        elif type(state) is list:  # A PIL image's, whose copy of the pixels should not be kept.
+            yield from (self._class(kind), *map(self.digest, state))
         else:
             yield from super()._parts(value)
 
@@ -278,18 +316,20 @@ class GraphWalk(TracingWalk):
     def _held(self, holder: Any, values: Mapping[str, Any]) -> bytes:
         """Hash an object's attributes or a function's variables, without the state that reading changes."""
         self.holders.append((holder, values))
+        if type(values.get(_BUILT_FROM_A_SET)) is dict:
+            values = {**values, _BUILT_FROM_A_SET: sorted(values[_BUILT_FROM_A_SET].items())}
         counted = [name for name in sorted(values, key=str) if not self._is_own_state(holder, name, values[name])]
         return self._joined([repr(counted).encode(), *(self.digest(values[name]) for name in counted)])
 
     def _is_own_state(self, holder: Any, name: str, value: Any) -> bool:
-        if self._state and self._state.is_unread(name, value):
+        if self._state is None:
+            return False
+        if self._state.is_unread(name, value):
             return True
-        kind: type = type(holder)
-        if name in _cached_properties(kind) or (self._state and self._state.is_memo(holder, name, value)):
-            if not is_empty(value) and not isinstance(value, int):
-                self.memos.append((holder, name))
-            return True
-        return False
+        is_memo = self._state.is_memo(holder, name, value)
+        if is_memo and not is_empty(value) and not isinstance(value, int):
+            self.memos.append((holder, name))
+        return is_memo
 
     # Code.
 
@@ -364,6 +404,10 @@ class GraphWalk(TracingWalk):
 
     def deferred(self) -> list[Any]:
         """First the methods that making a sample may run, as they come to be named, and then the others."""
+        if self._too_deep:
+            deep, self._too_deep = self._too_deep, []
+            self._rounds += 1
+            return [(self._rounds, place, value) for place, value in enumerate(deep)]
         while reached := self._take(self._is_named):
             if values := [value for member in reached for value in self._values_of(member)]:
                 return values
@@ -371,6 +415,14 @@ class GraphWalk(TracingWalk):
         while reached := self._take(self._may_run):
             if values := [value for member in reached for value in self._values_of(member)]:
                 return values
+        if self._streams:
+            streams, self._streams = self._streams, []
+            if not self._named & {"seek", "execute"}:  # Reading goes on from where each stands.
+                positions = list(map(position_of, streams))
+                self.opaque += [
+                    type(stream).__name__ for stream, at in zip(streams, positions, strict=True) if at is None
+                ]
+                return [positions]
         # What these refer to is left out: a method that plots a sample may name the model.
         unused = self._take(lambda member: isinstance(member.owner, type) and member.name not in CONSTRUCTORS)
         return [
@@ -403,7 +455,7 @@ class GraphWalk(TracingWalk):
         is_dataset |= issubclass(owner, torch.utils.data.Dataset)
         if member.name in CONSTRUCTORS:
             copies_itself = not is_dataset and bool(self.own.named & {"__class__", "replace", "type"})
-            return owner in self._constructed or copies_itself
+            return owner in self._constructed or copies_itself or bool(self.opaque)  # It shows what went into those.
         is_operator = member.name.startswith("__") and member.name not in ("__repr__", "__getstate__", "__setstate__")
         return not is_dataset or is_operator or owner in self._constructed or bool(self.own.named & SEARCHES)
 
@@ -497,6 +549,8 @@ def _attributes(value: Any) -> dict[str, Any]:
             attributes[name] = slot.__get__(value)
         except AttributeError:
             continue
+    if kind.__module__ == "datasets.iterable_dataset":
+        attributes.pop("_state_dict", None)  # How far a pass through a Hugging Face stream has come.
     if "root" in attributes:
         owner = next((base for base in kind.__mro__ if "__getitem__" in vars(base)), object)
         if owner.__module__.startswith("torchvision.datasets") and owner.__name__ in _IN_MEMORY:
@@ -508,12 +562,6 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _slots(kind: type) -> list[tuple[str, Any]]:
     bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return [pair for base in bases for pair in vars(base).items() if inspect.ismemberdescriptor(pair[1])]
-
-
-@functools.lru_cache(256)
-def _cached_properties(kind: type) -> set[str]:
-    members = [pair for base in kind.__mro__ for pair in vars(base).items()]
-    return {name for name, member in members if isinstance(member, functools.cached_property)}
 
 
 def _is_empty_container(value: Any) -> bool:
