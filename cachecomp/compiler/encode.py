@@ -108,8 +108,9 @@ class SampleEncoder:
     @functools.cached_property
     def can_write_runs(self) -> bool:
         """Whether rows are stored just as a dataset gives them."""
-        has_work = bool(self._calls) or self._short_side is not None
-        return not has_work and self.reader.plain_dataset() is not None
+        if self.reader.plain_dataset() is None:  # Asked first, since restoring the steps imports torch.
+            return False
+        return not self._calls and self._short_side is None
 
     def rows_between_runs(self, items: Sequence[int], recorder: Recorder, writer: RowWriter) -> Iterator[Row]:
         """As `rows`, but most rows go straight to the writer. The caller writes the others as they are yielded."""
