@@ -299,7 +299,9 @@ class RngGuard:
 
     def _put_back_globals(self, seen: Observation) -> None:
         """Undo a sample's seeding, so that a later sample's draw shows."""
-        if seen.seeded and not self._is_alone():
+        if not seen.seeded:
+            return
+        if not self._is_alone():
             raise CacheError(
                 "The code to be cached seeds a global generator, which the threads of the executor share. Use an "
                 "executor of processes, or a generator of its own such as `np.random.default_rng(index)`."

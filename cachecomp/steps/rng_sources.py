@@ -190,8 +190,8 @@ def _module_of(frame: types.FrameType) -> str:
 
 
 def _caller() -> types.FrameType:
-    frame = sys._getframe(1)
-    while frame.f_back and _module_of(frame) in _PASSING_ON:
+    frame = sys._getframe(2)  # Past the hook.
+    while frame.f_globals.get("__name__") in _PASSING_ON and frame.f_back:
         frame = frame.f_back
     return frame
 
@@ -213,6 +213,14 @@ def _is_for_no_sample() -> bool:
 
 
 # Entropy and seeds.
+
+
+def _unobserved(function: Callable[[Any], Any], argument: Any) -> Any:
+    token = observed.set(None)
+    try:
+        return function(argument)
+    finally:
+        observed.reset(token)
 
 
 def _entropy(original: Callable[..., bytes], *args: Any) -> bytes:
@@ -271,11 +279,7 @@ def _python_setstate(original: Callable[..., None], generator: random.Random, st
 
 
 def _numpy_entropy(original: Callable[[int], int], bits: int) -> int:
-    token = observed.set(None)
-    try:
-        entropy = original(bits)
-    finally:
-        observed.reset(token)
+    entropy: int = _unobserved(original, bits)
     if seen := observed.get():
         site = seen.note("entropy")
         is_copy = _module_of(sys._getframe(1)) == "numpy.random._pickle"  # It is given its state next.
@@ -289,10 +293,11 @@ def _numpy_entropy(original: Callable[[int], int], bits: int) -> int:
 def _numpy_seed(original: Callable[[Any], Any], seed: Any) -> Any:
     """See each seed of a SeedSequence, from which every new bit generator starts."""
     seen = observed.get()
-    if seen and sys._getframe(1).f_code is not _numpy_seed.__code__:  # It calls itself for the parts of a list.
-        is_entropy = type(seed) is int and seed in seen.numpy_entropy
-        if not is_entropy and not (type(seed) is tuple and not seed):
-            _note_seed(seen, seed)
+    is_empty = type(seed) is tuple and not seed  # The key of a sequence that was not spawned.
+    if seen and not is_empty and not (type(seed) is int and seed in seen.numpy_entropy):
+        _note_seed(seen, seed)
+        if type(seed) is not int:  # It calls itself for each part of a list.
+            return _unobserved(original, seed)
     return original(seed)
 
 
@@ -300,11 +305,7 @@ def _default_rng(original: Callable[[Any], Any], seed: Any) -> Any:
     """Keep what `default_rng()` makes, to see whether it is drawn from."""
     if seed is not None or not (seen := observed.get()):
         return original(seed)
-    token = observed.set(None)
-    try:
-        bits = original(None)
-    finally:
-        observed.reset(token)
+    bits = _unobserved(original, None)
     _note_unseeded(seen, bits)
     return bits
 
