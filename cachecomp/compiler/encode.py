@@ -161,10 +161,10 @@ class SampleEncoder:
 
     @functools.cached_property
     def _stored_code(self) -> "StoredCode":
-        from cachecomp.steps.rng_guard import StoredCode, check_epoch  # It imports torch, which image work is spared.
+        from cachecomp.steps.rng_guard import StoredCode, check_code  # It imports torch, which image work is spared.
 
-        check_epoch(self.reader.entry_points, self.reader.remedy)
-        check_epoch(self._own_steps, FOR_STEP)
+        check_code(self.reader.entry_points, self.reader.remedy)
+        check_code(self._own_steps, FOR_STEP)
         return StoredCode([*self.reader.entry_points, *self._own_steps], self.reader.own_code)
 
     def _guarded_rows(self, items: Sequence[Any], recorder: Recorder) -> Iterator[Row]:

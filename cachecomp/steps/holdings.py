@@ -40,7 +40,7 @@ class Holdings:
         What a `previous` walk learnt of large containers is used again.
         """
         self.generators: list[Any] = []  # Without the global ones, and those that only deterministic code draws from.
-        self.objects: list[Any] = []  # Those that have attributes.
+        self.objects: list[Any] = []  # The user's own, and others that have attributes.
         self.slots: list[Slot] = []  # The attributes, variables and entries that the user's own code has.
         self.dicts: list[dict[Any, Any]] = []  # The small ones.
         self.functions: list[types.FunctionType] = []
@@ -152,7 +152,7 @@ class Holdings:
         if _is_library(kind) and albumentations.is_deterministic(value):
             return
         attributes = _attributes(value)
-        if attributes:
+        if attributes or not _is_library(kind):
             self.objects.append(value)
         self._push([kind])
         if not _is_library(kind) or kind.__module__ in ("types", "argparse"):

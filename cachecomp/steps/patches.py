@@ -11,7 +11,7 @@ ABSENT = object()
 
 
 class Slot(NamedTuple):
-    """A named place that holds a value: in a dict, in a closure's cell, or in a class or module."""
+    """A named place that holds a value: in a dict, in a closure's cell, or in a class, module or function."""
 
     holder: Any
     name: Any
@@ -22,7 +22,9 @@ class Slot(NamedTuple):
             return dict.get(self.holder, self.name, ABSENT)
         if isinstance(self.holder, types.CellType):
             return ABSENT if self.holder == types.CellType() else self.holder.cell_contents
-        return vars(self.holder).get(self.name, ABSENT)  # Of a class, as it is stored and not as it is bound.
+        if isinstance(self.holder, type):  # As it is stored, not as it is bound.
+            return vars(self.holder).get(self.name, ABSENT)
+        return getattr(self.holder, self.name, ABSENT)
 
     def set(self, value: Any) -> None:
         if isinstance(self.holder, dict):

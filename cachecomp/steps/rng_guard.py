@@ -15,6 +15,7 @@ import torch
 
 from cachecomp.errors import CacheError
 from cachecomp.steps import rng, rng_sources
+from cachecomp.steps.code_names import names_in
 from cachecomp.steps.holdings import Holdings
 from cachecomp.steps.patches import Slot
 from cachecomp.steps.rng_sources import Observation, Variation, Varying, observed, patches
@@ -80,10 +81,13 @@ class StoredCode:
         return getattr(self.entry_points[0], "__self__", None) if self.entry_points else None
 
 
-def check_epoch(entry_points: Sequence[Any], remedy: str) -> None:
-    """Refuse code that reads an epoch which the training loop sets."""
-    if dependence := epoch_dependence(Holdings(entry_points, by_name=True)):
+def check_code(entry_points: Sequence[Any], remedy: str) -> None:
+    """Refuse code that reads an epoch which the training loop sets, or the system's entropy as a file."""
+    code = Holdings(entry_points, by_name=True)
+    if dependence := epoch_dependence(code):
         raise Finding(f"depends on the epoch, through {dependence}").refusal(None, remedy)
+    if devices := code.names.strings & {"/dev/random", "/dev/urandom"}:
+        raise draws(min(devices)).refusal(None, remedy)
 
 
 class _Run(NamedTuple):
@@ -101,7 +105,11 @@ class RngGuard:
     """Watches the samples that one thread makes, inside `with guard.watching()`. It raises Findings."""
 
     def __init__(
-        self, code: StoredCode, shares_process: bool = False, is_stream: bool = False, may_leave_seeded: bool = True
+        self,
+        code: StoredCode,
+        shares_process: bool = False,
+        is_stream: bool = False,
+        may_leave_seeded: bool = True,
     ) -> None:
         """`shares_process` says that other threads may use the global generators.
 
@@ -201,7 +209,7 @@ class RngGuard:
             run, second = second, self._run(again)
         if second.seeds != run.seeds:
             raise draws("a generator whose seed changes each time")
-        for source in sorted(run.reads | self._rank_variables_read()):
+        for source in sorted(run.reads | self._read_without_hooks()):
             self._check_source(source, second, again, is_seeded)
         if self._is_alone():
             self._check_counters([slot for slot, _ in _risen(counters)], second, again)
@@ -259,7 +267,7 @@ class RngGuard:
 
     @contextlib.contextmanager
     def _made_up(self, variation: Variation) -> Iterator[None]:
-        """Set the variables of a made-up rank, and drop the handles that the code keeps for a made-up worker."""
+        """Make up what no hook gives, and afterwards drop the handles that the code keeps for a made-up worker."""
         keys = variation.number, rng_sources.made_up_process_id(variation.number)
         absent = [(held, key) for held in self._code.holdings.dicts for key in keys if key not in held]
         with contextlib.ExitStack() as undo:
@@ -270,12 +278,26 @@ class RngGuard:
                     else:
                         undo.callback(os.environ.pop, name)
                     os.environ[name] = str(variation.number)
+            if variation.source == "the time" and self._imports_datetime() and self._is_alone():
+                undo.callback(sys.modules.__setitem__, "datetime", sys.modules["datetime"])
+                sys.modules["datetime"] = rng_sources.stand_in_for(sys.modules["datetime"])
             for held, key in absent:
                 undo.callback(held.pop, key, None)
             yield
 
-    def _rank_variables_read(self) -> set[Varying]:
-        return set() if self._code.holdings.names.strings.isdisjoint(RANK_VARIABLES) else {"the rank"}
+    def _read_without_hooks(self) -> set[Varying]:
+        """Name what the code may read where no hook sees it."""
+        sources: set[Varying] = set()
+        if not self._code.holdings.names.strings.isdisjoint(RANK_VARIABLES):
+            sources.add("the rank")
+        if self._imports_datetime():
+            sources.add("the time")
+        return sources
+
+    def _imports_datetime(self) -> bool:
+        """Tell whether a function imports `datetime` as it runs."""
+        all_names = (names_in(function.__code__) for function in self._code.holdings.functions)
+        return any("datetime" in names.used - names.globals for names in all_names)
 
     def _run(self, again: Again, variation: Variation | None = None, is_made_up: bool = False) -> _Run:
         """Make a sample again, with other states in the global generators if no other thread uses them."""

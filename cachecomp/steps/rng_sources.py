@@ -139,19 +139,22 @@ def install(holdings: Holdings) -> None:
         patches.divert(torch.distributed.get_world_size, functools.partial(_rank, lambda number: 8))
 
     for module, name in ((os, "urandom"), (torch, "Generator")):
-        patches.replace(Slot(module, name), _stand_in_for)
+        patches.replace(Slot(module, name), stand_in_for)
     if cv2 := modules.get("cv2"):
         for name in {*_OPENCV_DRAWS, "setRNGSeed"} & vars(cv2).keys():
-            patches.replace(Slot(cv2, name), _stand_in_for)
+            patches.replace(Slot(cv2, name), stand_in_for)
     for module, names in ((time, _CLOCKS), (os, ["getpid"]), (threading, ["get_ident"])):
         for name in holdings.names.used.intersection(names):  # All threads use these, so only if the code does.
-            patches.replace(Slot(module, name), _stand_in_for)
+            patches.replace(Slot(module, name), stand_in_for)
     for slot in holdings.slots:
-        if _stand_in_for(value := slot.get()) is not value:
-            patches.replace(slot, _stand_in_for)
+        if stand_in_for(value := slot.get()) is not value:
+            patches.replace(slot, stand_in_for)
+    for function in holdings.functions:
+        if any(stand_in_for(value) is not value for value in function.__defaults__ or ()):
+            patches.replace(Slot(function, "__defaults__"), lambda values: tuple(map(stand_in_for, values)))
 
 
-def _stand_in_for(value: Any) -> Any:
+def stand_in_for(value: Any) -> Any:
     """Return the hooked form of a compiled function or class, or the value itself if it needs none."""
     if value is _TORCH_GENERATOR:
         return _GeneratorFactory

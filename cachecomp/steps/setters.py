@@ -1,5 +1,6 @@
 """Finds the values that stored code reads and that a training loop may change: an epoch, a size, a seed."""
 
+import collections
 import math
 import re
 import types
@@ -19,6 +20,7 @@ _EPOCH_VALUE = re.compile(r"_*((cur|curr|current|train|global)_)?epoch(_(id|idx|
 _EPOCH_METHOD = re.compile(r"_*(set|on|new|next|step|update|start|begin|end|advance)_(\w+_)?epoch(_\w+)?")
 _SEEDING = {"default_rng", "RandomState", "Random", "SeedSequence", "Generator", "seed", "manual_seed", "setRNGSeed"}
 _SEEDING |= {"seed_everything", "set_seed", "hash", "hashlib", "crc32"}
+_MOST_OBJECTS = 8  # The dataset comes first, then what it wraps.
 _SMALL = 64  # Entries of a list or array that is compared on every read.
 
 
@@ -34,8 +36,8 @@ def epoch_dependence(code: Holdings) -> str | None:
                 continue
             if changed := _changed_by(type(owner), name) & read & _data_names(code):
                 return f"`{min(changed)}`, which {type(owner).__name__}.{name} changes"
-    for slot in code.slots:
-        if _EPOCH_VALUE.fullmatch(str(slot.name)) and type(slot.get()) is int and slot.name not in code.names.changed:
+    for slot in _without_records(code.slots, most=1):
+        if _EPOCH_VALUE.fullmatch(str(slot.name)) and slot.name not in code.names.changed and _is_number(slot.get()):
             return f"`{slot.name}`"
     for owner in code.objects:
         if "current_epoch" in read and release_of(type(owner).__module__) and hasattr(type(owner), "current_epoch"):
@@ -58,11 +60,11 @@ class Settings:
         own = [names_in(function.__code__).used for function in code.functions if _is_own(function)]
         seeds = any(not _SEEDING.isdisjoint(names) for names in own)
         self._values: list[tuple[Slot, Any]] = []
-        for slot in code.slots:
+        for slot in [*_without_records(code.slots), *_unset_attributes(code)]:
             value = slot.get()
             if slot.name in code.names.changed or callable(value) or isinstance(value, types.ModuleType):
                 continue
-            if slot.name in settable or (seeds and _is_number(value)):
+            if slot.name in settable or (seeds and (value is None or value is ABSENT or _is_number(value))):
                 self._values.append((slot, _comparable(value)))
 
     def __bool__(self) -> bool:
@@ -84,10 +86,33 @@ def _is_own(function: types.FunctionType) -> bool:
     return not release_of(function.__globals__.get("__name__"))
 
 
+def _without_records(slots: Sequence[Slot], most: int = 4) -> list[Slot]:
+    """Leave out the names that many objects have. Those are fields of the data, such as the epoch of an EEG."""
+    counts = collections.Counter(slot.name for slot in slots if not isinstance(slot.holder, type))
+    return [slot for slot in slots if counts[slot.name] <= most]
+
+
+def _unset_attributes(code: Holdings) -> list[Slot]:
+    """List the attributes that the code reads with a default, its own or a class's, and that an object may be given."""
+    slots = []
+    for owner in code.objects[:_MOST_OBJECTS]:
+        if not hasattr(owner, "__dict__"):
+            continue
+        names = {
+            slot.name
+            for slot in code.slots
+            if isinstance(slot.holder, type) and isinstance(owner, slot.holder) and _is_number(slot.get())
+        }
+        if code.names.used & {"getattr", "hasattr"} and any(_own_methods(type(owner))):
+            names |= {name for name in code.names.strings if name.isidentifier() and not hasattr(type(owner), name)}
+        slots += [Slot(vars(owner), name) for name in sorted(names - vars(owner).keys())]
+    return slots
+
+
 def _is_number(value: Any) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return math.prod(value.shape) == 1
-    return value is None or isinstance(value, int | float | np.number) or _is_shared(value)
+    return isinstance(value, int | float | np.number) or _is_shared(value)
 
 
 def _is_shared(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.remedies import FOR_ITERABLE
-from cachecomp.steps.rng_guard import Finding, RngGuard, StoredCode, check_epoch, differs, draws
+from cachecomp.steps.rng_guard import Finding, RngGuard, StoredCode, check_code, differs, draws
 
 Result = TypeVar("Result")
 _MOST_KEPT = 256  # Generators without a seed that are yet to be drawn from. Code may make one for each sample.
@@ -17,7 +17,7 @@ class StreamGuard:
     """Watches one pass over an iterable, and then runs as much of it again as has seeded or read something."""
 
     def __init__(self, entry_points: Sequence[Any], held: Sequence[Any]) -> None:
-        check_epoch(entry_points, FOR_ITERABLE)
+        check_code(entry_points, FOR_ITERABLE)
         self._code = StoredCode(entry_points, held)
         self._guard = RngGuard(self._code, is_stream=True)
         self._sites: set[Any] = set()

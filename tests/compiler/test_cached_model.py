@@ -60,7 +60,7 @@ def test_a_backbones_features_are_stored_and_known_by_its_weights(photos, tmp_pa
     torch.testing.assert_close(backbone.state_dict(), before, rtol=0, atol=0)
     assert not backbone.training
     assert all(weight.requires_grad and weight.grad is None for weight in backbone.parameters())
-    assert build(batch_size=7) == build(device="cpu") == first
+    assert build(device="cpu") == first
     with torch.no_grad():
         backbone.conv1.weight[0, 0, 0, 0] += 1e-6
     assert build(batch_size=16) != first

@@ -133,6 +133,12 @@ def torch_unseeded(self, index):
     torch.rand(1, generator=generator)
 
 
+def seeded_by_the_day(self, index):
+    from datetime import date
+
+    random.Random(date.today().day).random()
+
+
 def worker(name):
     info = get_worker_info()
     return getattr(info, name) if info else 0
@@ -150,7 +156,6 @@ def compiled_draw():
 def held():
     return {
         "nested": types.SimpleNamespace(parts=[{"a": (Slotted(),)}]),
-        "many": [default_rng(n) for n in range(300)],
         "queue": collections.deque([torch.Generator()]),
         "bits": np.random.PCG64(0),
         "sequence": np.random.SeedSequence(0),
@@ -165,7 +170,6 @@ def held():
 
 RANDOM = {
     "nested": (lambda self, n: self.nested.parts[0]["a"][0].generator.random(), "holds"),
-    "one of many": (lambda self, n: self.many[200].random(), "holds"),
     "deque": (lambda self, n: torch.rand(1, generator=self.queue[0]), "holds"),
     "class attribute": (lambda self, n: Shared.generator.random(), "holds"),
     "module": (lambda self, n: MODULE_GENERATOR.rand(), "holds"),
@@ -200,6 +204,8 @@ RANDOM = {
     "time": (lambda self, n: np.random.RandomState(int(time.time()) // 3600).rand(), "the time"),
     "imported time": (lambda self, n: Generator().manual_seed(int(now()) // 3600), "the time"),
     "date": (lambda self, n: random.Random(datetime.date.today().toordinal()).random(), "the time"),
+    "time as a default": (lambda self, n, clock=time.time: default_rng(int(clock()) // 3600).random(), "the time"),
+    "date, imported late": (seeded_by_the_day, "the time"),
     "pid": (lambda self, n: default_rng([getpid(), n]).random(), "the process id"),
     "held, by pid": (lambda self, n: self.own_torch.manual_seed(os.getpid()), "the process id"),
     "rank": (lambda self, n: default_rng([rank(), n]).random(), "the rank"),
@@ -235,7 +241,13 @@ def test_a_draw_on_one_sample_that_changes_nothing_is_refused(tmp_path, name):
     with pytest.raises(IsRandom, match=rf"sample {ODD}, .*({source}).*@cachecomp\.cached"):
         cachecomp.build(dataset, tmp_path)
     assert process_state() == before
-    assert dataset.many[200].random() == default_rng(200).random()
+    assert dataset.nested.parts[0]["a"][0].generator.random() == default_rng(0).random()
+
+
+def test_one_of_many_generators_is_watched(tmp_path):
+    records = [{"generator": default_rng(n)} for n in range(200)]
+    with pytest.raises(IsRandom, match=f"sample {ODD}, from a generator that it holds"):
+        cachecomp.build(Noisy(lambda self, n: self.records[n]["generator"].random(), records=records), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -508,6 +520,11 @@ def test_what_depends_on_the_epoch_is_refused(tmp_path):
             cachecomp.build(dataset, tmp_path)
     with pytest.raises(IsRandom, match=r"through `epoch`.*out of cached"):
         cachecomp.build(Logged(), tmp_path, transform=cached(Step()))
+    for epoch in (0, torch.zeros(1), multiprocessing.Value("i", 0)):
+        with pytest.raises(IsRandom, match="through `epoch`"):
+            cachecomp.build(Made(lambda self, n: n + (self.epoch is None), epoch=epoch), tmp_path)
+    recordings = Made(lambda self, n: self.records[n]["epoch"], records=[{"epoch": n} for n in range(100)])
+    assert_serves(cachecomp.build(recordings, tmp_path / "eeg"), recordings)
     dataset = Logged()
     dataset.set_epoch(0)
     assert_serves(cachecomp.build(dataset, tmp_path), dataset)
@@ -563,6 +580,16 @@ class Jitter:
         return value + self.strength
 
 
+class WithDefault(data.Dataset):
+    lap = 0
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        return default_rng([self.lap, index]).random()
+
+
 class Growing(data.Dataset):
     def __init__(self):
         self.size, self.order, self.name, self.transform = 2, list(range(9)), "", Jitter()
@@ -585,6 +612,12 @@ class Growing(data.Dataset):
     [
         (Growing, lambda dataset: dataset.set_size(3), "size"),
         (Growing, Growing.reshuffle, "order"),
+        (
+            lambda: Made(lambda self, n: default_rng(getattr(self, "lap", 0)).random()),
+            lambda d: setattr(d, "lap", 1),
+            "lap",
+        ),
+        (WithDefault, lambda dataset: setattr(dataset, "lap", 1), "lap"),
         (
             lambda: Made(lambda self, n: default_rng([self.lap, n]).random(), lap=0),
             lambda d: setattr(d, "lap", 1),
