@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -95,7 +95,7 @@ class SampleEncoder:
         reader = self.reader.with_steps(self.name, self.pipelines, lambda value: self.transform(value, "a test value"))
         return dataclasses.replace(self, reader=reader)
 
-    def rows(self, items: Sequence[Any], recorder: Recorder) -> Iterator[Row]:
+    def rows(self, items: Sequence[Any], recorder: Recorder) -> Generator[Row, None, None]:
         """Make the rows of a partition. The recorder learns what the user's code reads meanwhile."""
         if self.batch_size:
             yield from self._batched_rows(items, recorder)

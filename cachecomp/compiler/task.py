@@ -111,23 +111,24 @@ def _write_rows(encoder: SampleEncoder, task: ShardTask, recorder: Recorder, wri
     written = _Written([], [], [], {})
     made = encoder.rows([item for place, item in enumerate(task.items) if place not in task.copies], recorder)
     readers = [GroupReader(source) for source in task.sources]
-    for place in range(len(task.items)):
-        if place in task.copies:
-            source, number = task.copies[place]
-            key, arrays, patch, warned = readers[source].row(number)
-            writer.add_arrays(arrays, patch)
-        else:
-            row = next(made)
-            key, warned = row.key, row.warned
-            if row.fault is not None:
-                written.seen_keys.append(key)
-                written.faults[key.hex()] = row.fault
-                continue
-            write_row(writer, row)
-        written.keys.append(key)
-        written.seen_keys.append(key)
-        written.warned.append(warned)
-    next(made, None)  # The encoder makes its last checks as it ends.
+    with contextlib.closing(made):  # Or its hooks would stay for as long as an error's traceback is kept.
+        for place in range(len(task.items)):
+            if place in task.copies:
+                source, number = task.copies[place]
+                key, arrays, patch, warned = readers[source].row(number)
+                writer.add_arrays(arrays, patch)
+            else:
+                row = next(made)
+                key, warned = row.key, row.warned
+                if row.fault is not None:
+                    written.seen_keys.append(key)
+                    written.faults[key.hex()] = row.fault
+                    continue
+                write_row(writer, row)
+            written.keys.append(key)
+            written.seen_keys.append(key)
+            written.warned.append(warned)
+        next(made, None)  # The encoder makes its last checks as it ends.
     return written
 
 

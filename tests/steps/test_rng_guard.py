@@ -641,3 +641,11 @@ def test_what_the_stored_code_does_not_read_may_be_changed(tmp_path):
     dataset.name = "renamed"
     dataset.transform.set_strength(5)
     assert_serves(cache, dataset)
+
+
+def test_the_hooks_are_gone_while_an_error_is_kept(tmp_path):
+    before = process_state()
+    with pytest.raises(cachecomp.CacheError, match=f"Cannot store sample {ODD}") as kept:
+        cachecomp.build(Made(lambda self, n: n), tmp_path, transform=cached(lambda n: object() if n == ODD else n))
+    assert kept.traceback
+    assert process_state() == before
