@@ -82,12 +82,16 @@ class StoredCode:
 
 
 def check_code(entry_points: Sequence[Any], remedy: str) -> None:
-    """Refuse code that reads an epoch which the training loop sets, or the system's entropy as a file."""
+    """Refuse code that reads an epoch which the training loop sets, or that draws where no hook could see it."""
     code = Holdings(entry_points, by_name=True)
     if dependence := epoch_dependence(code):
         raise Finding(f"depends on the epoch, through {dependence}").refusal(None, remedy)
     if devices := code.names.strings & {"/dev/random", "/dev/urandom"}:
         raise draws(min(devices)).refusal(None, remedy)
+    for function in code.functions:
+        used = names_in(function.__code__).used
+        if {"default_generator", "set_state"} <= used and "manual_seed" not in used:
+            raise draws("torch.default_generator, whose state it puts back").refusal(None, remedy)
 
 
 class _Run(NamedTuple):

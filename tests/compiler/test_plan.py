@@ -120,7 +120,7 @@ def test_real_photographs_are_exact(real_images, tmp_path):
 
 
 def test_nothing_after_a_random_step_is_stored(photos, tmp_path, capsys):
-    transform = T.Compose([T.Resize(30), T.RandomCrop(20), T.CenterCrop(9), cached(lambda image: image), T.ToTensor()])
+    transform = T.Compose([T.Resize(30), T.RandomCrop(20), T.CenterCrop(9), lambda image: image, T.ToTensor()])
     cache = cachecomp.build(ImageFolder(photos, transform), tmp_path)
     assert stored(tmp_path) == ("Resize", "RandomCrop CenterCrop <lambda> ToTensor", "uint8")
     assert len(cache[[0] * 20][0].unique(dim=0)) > 10

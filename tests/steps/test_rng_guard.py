@@ -649,3 +649,21 @@ def test_the_hooks_are_gone_while_an_error_is_kept(tmp_path):
         cachecomp.build(Made(lambda self, n: n), tmp_path, transform=cached(lambda n: object() if n == ODD else n))
     assert kept.traceback
     assert process_state() == before
+
+
+def restoring_directly(self, index):
+    state = torch.default_generator.get_state()
+    is_rare = torch.rand(()) < 1e-9
+    torch.default_generator.set_state(state)
+    return is_rare
+
+
+def from_the_device(self, index):
+    with open("/dev/urandom", "rb") as device:
+        return device.read(8) == bytes(8)
+
+
+@pytest.mark.parametrize("make", [restoring_directly, from_the_device])
+def test_draws_that_no_hook_sees_are_read_from_the_code(tmp_path, make):
+    with pytest.raises(IsRandom, match=r"default_generator|/dev/urandom"):
+        cachecomp.build(Made(make), tmp_path)
