@@ -1,7 +1,6 @@
 """The state of the calling process that decides a row's bytes, and how a worker takes it on."""
 
 import contextlib
-import importlib.metadata
 import os
 import sys
 import threading
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from cachecomp.errors import CacheError
 from cachecomp.sources.images.pillow_setup import PillowSetup
+from cachecomp.steps.packages import version_of
 
 if TYPE_CHECKING:  # It imports torch, which would cost each worker a second.
     from cachecomp.compiler.toolchain import Toolchain
@@ -46,12 +46,11 @@ class Environment:
     def check_versions(self) -> None:
         """Refuse to work with other releases than the caller's, whose pixels may differ."""
         for name, version in self.versions.items():
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # Then no row is made with it.
-                if (here := importlib.metadata.version(name).partition("+")[0]) != version:
-                    raise UnfitWorker(
-                        f"A worker has {name} {here}, but the build was started with {version}, so their rows could "
-                        "differ. Install the same releases on the workers."
-                    )
+            if (here := version_of(name)) and here != version:  # If it is absent, no row is made with it.
+                raise UnfitWorker(
+                    f"A worker has {name} {here}, but the build was started with {version}, so their rows could "
+                    "differ. Install the same releases on the workers."
+                )
 
     @contextlib.contextmanager
     def _applied(self, empty_folder: Path) -> Iterator[None]:

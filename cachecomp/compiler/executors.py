@@ -78,6 +78,8 @@ def _run_elsewhere(
         with futures.ThreadPoolExecutor(count) as threads:
             _drain(threads, ThreadDispatcher(job), queue, 2 * count, on_done)
     elif kind == "processes":
+        # They have this interpreter's packages, so they need not look up the versions.
+        job = dataclasses.replace(job, environment=dataclasses.replace(job.environment, versions={}))
         helps = not job.encoder.own_code  # This process works too, unless the user's code might take it down.
         with _processes(count - 1 if helps else count) as pool:
             _drain(pool, ProcessDispatcher(job, say), queue, 2 * count, on_done, helps)

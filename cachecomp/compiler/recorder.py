@@ -34,7 +34,6 @@ _MOST_PATTERNS = 2  # In one folder. With one for each sample, it is quicker to 
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 # These read to print a warning, to log, to find a module or to identify code, not to make a sample.
 _INCIDENTAL: tuple[str, ...] = (
-    "linecache.",
     "inspect.",
     "importlib.metadata",
     "logging.",
@@ -174,6 +173,8 @@ def _is_incidental(kind: Kind) -> bool:
         module = f"{frame.f_globals.get('__name__')}."
         if module.startswith(_INCIDENTAL) or (module.startswith("importlib._bootstrap") and kind == "folder"):
             return True
+        if module == "linecache." and frame.f_back and frame.f_back.f_globals is not frame.f_globals:
+            return is_installed(frame.f_back.f_code.co_filename)  # A dataset may take its lines from there too.
         if kind == "variable" and module.startswith(_PASSING_VARIABLES):
             return True
         # The matches of a pattern are recorded instead, so that other files in its folders do not count.

@@ -10,11 +10,10 @@ from typing import Any
 from cachecomp.sources.graph import bulk, own_state
 from cachecomp.sources.graph.accesses import Accesses, accesses_of
 from cachecomp.sources.graph.readers import SERVICE_CLIENTS, may_read_unseen
-from cachecomp.sources.graph.walk import Glance, GraphWalk
+from cachecomp.sources.graph.walk import MANY_HOLDERS, Glance, GraphWalk
 from cachecomp.sources.graph.walk import Part as Part
 from cachecomp.steps.reach import Reach, trace
 
-_MOST_REMEMBERED = 1000  # Objects, the outermost first. Further ones are records, which keep no memos.
 _PROCESS = uuid.uuid4().hex
 
 
@@ -39,7 +38,7 @@ class ObjectGraph:
 def note_unread(root: Any) -> None:
     """Call this before reading samples ahead of `graph_of`, which can then tell what that reading has left behind."""
     trace(root, glance := Glance())
-    for holder, values in glance.holders[:_MOST_REMEMBERED]:
+    for holder, values in glance.holders[:MANY_HOLDERS]:
         own_state.note_unread(holder, values)
 
 
@@ -58,7 +57,7 @@ def graph_of(root: Any, masked: Sequence[Any] = ()) -> ObjectGraph:
     # A file that has been replaced is still read through the handles that were open on it.
     keepers = memos or [holder for holder, _ in walk.holders[:1] if walk.files]
     memo_id = f"{_PROCESS} {os.getpid()} {id(keepers[0])}" if keepers and own_state.was_built(keepers[0]) else ""
-    for holder, values in walk.holders[:_MOST_REMEMBERED]:
+    for holder, values in walk.holders[:MANY_HOLDERS]:
         own_state.note_built(holder, values)
 
     reading = Accesses()

@@ -1,7 +1,6 @@
 """Tells the user's own modules from installed packages, and knows a package by its distribution."""
 
 import functools
-import importlib.metadata
 import importlib.util
 import os
 import re
@@ -10,8 +9,12 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
+
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 # Large libraries, each with the distributions that may provide it. Its version alone stands for one: nobody edits it in
@@ -65,16 +68,20 @@ def version_of(distribution: str) -> str | None:
 
 def _headers(name: str) -> str:
     """The text of a distribution's metadata. Parsing all of it would take longer than a small build."""
+    import importlib.metadata  # Which workers are spared.
+
     distribution = next(iter(importlib.metadata.distributions(name=name)), None)
     return _headers_of(distribution) if distribution else ""
 
 
-def _headers_of(distribution: importlib.metadata.Distribution) -> str:
+def _headers_of(distribution: "Distribution") -> str:
     return (distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or "").partition("\n\n")[0]
 
 
 def _providers(package: str) -> list[str]:
     """As `importlib.metadata.packages_distributions`, which takes a second."""
+    import importlib.metadata
+
     if _headers(package):  # Usually the names agree, which spares a look at every distribution.
         return [package]
     names = []

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import glob
 import json
+import linecache
 import logging
 import os
 import re
@@ -187,6 +188,21 @@ def test_each_line_of_a_notebook_cell(version):
     assert len(generations) == 9
 
 
+@pytest.mark.parametrize("scope", [{}, {"__name__": "datasets.own"}], ids=["no module", "a library's name"])
+def test_code_of_ones_own_that_looks_like_a_librarys(scope):
+    def run(cell):
+        exec(cell, namespace := dict(scope))
+        return digest(namespace["Data"]())
+
+    assert run(CELL) == run(CELL) != run(CELL.replace("== 13", "== 14"))
+
+
+def test_one_of_very_many_records():
+    records = [Record(n) for n in range(1500)]
+    before, records[1400].label = digest(records), 0
+    assert digest(records) != before
+
+
 def test_what_is_taken_out_decides_nothing_wherever_it_is_held():
     def held(transform):
         return digest([{"train": transform}, lambda x: transform(x), [(0, transform)] * 30], [transform])
@@ -257,6 +273,7 @@ def write_parquet(path, value):
 
 READERS = {
     "open": (".txt", write_byte, lambda path: Path(path).read_bytes()),
+    "linecache": (".txt", write_byte, lambda path: linecache.checkcache(path) or linecache.getline(path, 1)),
     "Pillow": (".png", write_png, lambda path: np.array(Image.open(path))),
     "OpenCV": (".png", write_png, lambda path: cv2.imread(path)),
     "from cv2 import": (".png", write_png, lambda path: imread(path)),

@@ -14,7 +14,9 @@ _BOOKKEEPING = {"_fingerprint", "_info", "_state_dict", "_token_per_repo_id", "_
 
 def is_dataset(value: Any) -> bool:
     """Whether it is a `datasets.Dataset` or `datasets.IterableDataset`."""
-    return is_instance(value, "datasets", "Dataset", "IterableDataset")
+    return is_instance(value, "datasets.arrow_dataset", "Dataset") or is_instance(
+        value, "datasets.iterable_dataset", "IterableDataset"
+    )
 
 
 def attributes_of(dataset: Any) -> dict[str, Any]:

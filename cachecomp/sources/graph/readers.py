@@ -7,8 +7,8 @@ from collections.abc import Collection
 _WATCHED = {"PIL", "albucore", "albumentations", "cachecomp", "cv2", "datasets", "einops", "h5py", "kornia", "lightly"}
 _WATCHED |= {"matplotlib", "nibabel", "numpy", "omegaconf", "pandas", "pycocotools", "pydantic", "pydicom", "scipy"}
 _WATCHED |= {"skimage", "sklearn", "tifffile", "timm", "tokenizers", "torch", "torchvision", "tqdm", "transformers"}
-_WATCHED |= {"typing_extensions", "yaml", *sys.stdlib_module_names}
-_WATCHED -= {"ctypes", "_ctypes", "dbm", "shelve"}
+_WATCHED |= {"numba", "typing_extensions", "yaml", *sys.stdlib_module_names}
+_WATCHED -= {"ctypes", "_ctypes", "dbm", "linecache", "shelve"}
 _UNSEEN_NAMES = {"CascadeClassifier", "FileStorage", "HDFStore", "VideoCapture", "VideoReader", "dnn", "from_file"}
 _UNSEEN_NAMES |= {"h5f", "jit", "read_hdf", "read_orc", "read_parquet", "read_video", "video_clips"}
 

@@ -25,12 +25,13 @@ _LIMITS = (
     ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
     ("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"),
 )
-_SWITCHES = (
-    ("PIL.AvifImagePlugin", "DECODE_CODEC_CHOICE"),
-    ("PIL.BmpImagePlugin", "USE_RAW_ALPHA"),
-    ("PIL.GifImagePlugin", "LOADING_STRATEGY"),
-    ("PIL.TiffImagePlugin", "READ_LIBTIFF"),
-)
+# With their defaults. Only other values are noted, so that no plug-in has to be imported to look.
+_SWITCHES = {
+    ("PIL.AvifImagePlugin", "DECODE_CODEC_CHOICE"): "auto",
+    ("PIL.BmpImagePlugin", "USE_RAW_ALPHA"): False,
+    ("PIL.GifImagePlugin", "LOADING_STRATEGY"): 0,
+    ("PIL.TiffImagePlugin", "READ_LIBTIFF"): False,
+}
 _WARNINGS = (UserWarning, Image.DecompressionBombWarning)  # The categories that Pillow warns with.
 _ABSENT = object()
 
@@ -50,7 +51,9 @@ class PillowSetup:
     @staticmethod
     def current() -> "PillowSetup":
         """Read the state of this process."""
-        limits, switches = _read(_LIMITS), _read(_SWITCHES)
+        limits = _read(_LIMITS)
+        loaded = _read(tuple(switch for switch in _SWITCHES if switch[0] in sys.modules))
+        switches = {switch: value for switch, value in loaded.items() if value != _SWITCHES[switch]}
         openers = {name: entry for name, entry in Image.OPEN.items() if _package(entry[0]) != "PIL"}
         decoders = {name: decoder for name, decoder in Image.DECODERS.items() if _package(decoder) != "PIL"}
         for factory, _ in openers.values():
@@ -86,7 +89,8 @@ class PillowSetup:
                     {name: kind for name, kind in Image.DECODERS.items() if name not in here.decoders} | self.decoders,
                     self.formats + Image.ID + list(self.openers),
                 )
-            for (module, name), value in (self.limits | self.switches).items():
+            defaults = {switch: _SWITCHES[switch] for switch in here.switches if switch in _SWITCHES}
+            for (module, name), value in (self.limits | defaults | self.switches).items():
                 holder = importlib.import_module(module)
                 if (before := getattr(holder, name, _ABSENT)) is not _ABSENT:
                     undo.callback(setattr, holder, name, before)
