@@ -71,6 +71,34 @@ def assert_serves(cache, dataset, batch_size=7):
         assert_same(list(cachecomp.DataLoader(cache, batch_size)), theirs)
 
 
+def outcome(function, *args):
+    """What a call gives, or the type of its error."""
+    try:
+        return function(*args)
+    except (TypeError, KeyError, RuntimeError, ValueError, AttributeError, IndexError) as error:
+        return type(error).__name__
+
+
+def batch_outcomes(loader):
+    iterator = iter(loader)
+    return [outcome(next, iterator) for _ in range(len(loader))]
+
+
+def assert_serves_each(cache, expected, batch_size=4):
+    """In every way of reading, the cache gives these samples, or fails to collate them as torch does."""
+    import cachecomp
+
+    assert_same(samples(cache), expected)
+    order = list(range(len(expected)))[::-1]
+    assert_same(cache.__getitems__(order), expected[::-1])
+    theirs = batch_outcomes(torch.utils.data.DataLoader(expected, batch_size))
+    parts = torch.utils.data.BatchSampler(order[::-1], batch_size, False)
+    assert_same([outcome(cache.__getitem__, part) for part in parts], theirs)
+    assert_same(batch_outcomes(cachecomp.DataLoader(cache, batch_size, num_workers=0)), theirs)
+    kept = [sample for batch in cachecomp.DataLoader(cache, batch_size, collate_fn=list) for sample in batch]
+    assert_same(kept, expected)
+
+
 def python(code, *args):
     return [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
 

@@ -1,10 +1,12 @@
 """Samples that differ from the others in structure or type come back as the dataset gave them."""
 
 import collections
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -19,7 +21,17 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import cachecomp
-from tests.support import EVAL, ZSTD, assert_same, make_folder, manifest_of, samples
+from tests.support import (
+    EVAL,
+    ZSTD,
+    assert_same,
+    assert_serves_each,
+    batch_outcomes,
+    cli,
+    make_folder,
+    manifest_of,
+    samples,
+)
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -27,34 +39,6 @@ Point = collections.namedtuple("Point", "x y")
 def picture(seed, mode="RGB", size=(24, 28)):
     image = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8))
     return (image.convert("L") if mode == "I;16" else image).convert(mode)
-
-
-def outcome(function, *args):
-    """What a call gives, or the type of its error."""
-    try:
-        return function(*args)
-    except (TypeError, KeyError, RuntimeError, ValueError, AttributeError, IndexError) as error:
-        assert not isinstance(error, cachecomp.CacheError)
-        return type(error).__name__
-
-
-def batches(loader):
-    iterator = iter(loader)
-    return [outcome(next, iterator) for _ in range(len(loader))]
-
-
-def assert_serves(cache, expected, batch_size=4):
-    """In every way of reading, the cache gives these samples, or fails to collate them as torch does."""
-    assert_same(samples(cache), expected)
-    order = list(range(len(expected)))[::-1]
-    assert_same(cache.__getitems__(order), expected[::-1])
-    theirs = batches(data.DataLoader(expected, batch_size))
-    assert_same(
-        [outcome(cache.__getitem__, part) for part in data.BatchSampler(order[::-1], batch_size, False)], theirs
-    )
-    assert_same(batches(cachecomp.DataLoader(cache, batch_size, num_workers=0)), theirs)
-    kept = [sample for batch in cachecomp.DataLoader(cache, batch_size, collate_fn=list) for sample in batch]
-    assert_same(kept, expected)
 
 
 class Stream(data.IterableDataset):
@@ -103,6 +87,7 @@ KINDS = {
     "pairs": (lambda i: {"offsets": [(j, j + 1) for j in range(3 + i % 4)]}, {"offsets": []}),
     "objects": (lambda i: (i, [{"box": torch.ones(4) * j} for j in range(2)]), (0, [{"box": torch.ones(4)}] * 3)),
     "tv_tensors": (lambda i: (boxes(1 + i % 2), tv_tensors.Mask(torch.ones(2, 2))), (torch.tensor([]), boxes(0))),
+    "other arrays": (lambda i: np.array(["a" * i, "b"]), (np.array([None, 1.5]), np.array(["2020-01"], "M8[D]"))),
     "bfloat16": (lambda i: torch.full((2,), i, dtype=torch.bfloat16), torch.ones(2, dtype=torch.float16)),
     **{mode: (lambda i: (picture(i), i), (picture(0, mode, (9, 7)), 0)) for mode in ("P", "CMYK", "1", "I;16", "F")},
 }
@@ -122,7 +107,7 @@ def test_an_odd_sample_comes_back_wherever_it_is(tmp_path, number, place):
     # Each kind and each place meets each sort of dataset and of format.
     dataset = Stream(expected) if (number + place) % 2 else expected
     cachecomp.build(dataset, tmp_path, format="zarr" if (number + place) % 4 > 1 else "npy", workers=1)
-    assert_serves(cachecomp.open(tmp_path), expected)
+    assert_serves_each(cachecomp.open(tmp_path), expected)
 
 
 ARRAYS = numpy_st.arrays(
@@ -165,7 +150,7 @@ def test_regular_rows_are_stored_and_read_as_if_there_were_no_others(tmp_path):
     whole = cachecomp.build(Transformed(pairs, EVAL), tmp_path / "whole")
     dataset = Transformed([*pairs[:40], None, *pairs[41:]], EVAL)
     cache = cachecomp.build(dataset, tmp_path / "cache")
-    assert_serves(cache, samples(dataset))
+    assert_serves_each(cache, samples(dataset))
     regular, other = manifest_of(tmp_path / "whole"), manifest_of(tmp_path / "cache")
     assert "patches" not in regular
     assert other["extras"].keys() - regular["extras"].keys() == {"patches"}
@@ -204,7 +189,7 @@ def test_live_steps_run_on_odd_samples(tmp_path, kind, more):
     pairs = [(picture(index), torch.ones(2, 4)) for index in range(20)]
     pairs[0], pairs[5], pairs[6] = None, (picture(5, "CMYK"), torch.ones(2, 4)), (picture(6), torch.tensor([]))
     dataset = kind(pairs, T.Compose([T.RandomHorizontalFlip(1), T.ToTensor(), *more]))
-    assert_serves(cachecomp.build(dataset, tmp_path), samples(dataset))
+    assert_serves_each(cachecomp.build(dataset, tmp_path), samples(dataset))
 
 
 def test_views_of_odd_samples(tmp_path):
@@ -219,7 +204,7 @@ def test_views_of_odd_samples(tmp_path):
     expected[6] = (*expected[6], "more")
     twice = Twice(T.Compose([T.RandomVerticalFlip(1), T.ToTensor()]))
     cache = cachecomp.build(expected, tmp_path, transform=twice)
-    assert_serves(cache, [(twice(image), *rest) for image, *rest in expected])
+    assert_serves_each(cache, [(twice(image), *rest) for image, *rest in expected])
 
 
 def test_random_steps_on_odd_samples_follow_the_loaders_seed(tmp_path):
@@ -246,7 +231,7 @@ def test_concatenated_caches_with_and_without_odd_samples(tmp_path):
     expected = data.Subset(data.ConcatDataset(parts), order)
     for options in ({}, {"collate_fn": list}):
         ours = cachecomp.DataLoader(data.Subset(data.ConcatDataset(caches), order), 2, **options)
-        assert_same(batches(ours), batches(data.DataLoader(expected, 2, **options)))
+        assert_same(batch_outcomes(ours), batch_outcomes(data.DataLoader(expected, 2, **options)))
 
 
 def test_a_loader_casts_a_batch_with_an_odd_image(tmp_path):
@@ -277,7 +262,7 @@ def test_a_folder_of_mixed_modes(tmp_path, monkeypatch, options):
     assert_same(samples(cache), samples(dataset))
     assert [(ours.info, ours.format) for ours, _ in cache] == [(theirs.info, theirs.format) for theirs, _ in dataset]
     dataset.transform = cache.transform = T.Compose([T.Lambda(to_rgb), EVAL])
-    assert_serves(cache, samples(dataset))
+    assert_serves_each(cache, samples(dataset))
     assert_same(list(data.DataLoader(cache, 9, num_workers=1)), list(data.DataLoader(dataset, 9)))
 
 
@@ -350,9 +335,9 @@ def test_odd_labels_of_a_folder(tmp_path):
     dataset = ImageFolder(make_folder(tmp_path / "data", 12), EVAL)
     dataset.samples[4] = (dataset.samples[4][0], None)
     dataset.samples[9] = (dataset.samples[9][0], 0.5)
-    assert_serves(cachecomp.build(dataset, tmp_path / "cache"), samples(dataset))
+    assert_serves_each(cachecomp.build(dataset, tmp_path / "cache"), samples(dataset))
     dataset.transform = T.Compose([EVAL, T.RandomHorizontalFlip(1)])  # The stored labels are kept.
-    assert_serves(cachecomp.build(dataset, tmp_path / "cache"), samples(dataset))
+    assert_serves_each(cachecomp.build(dataset, tmp_path / "cache"), samples(dataset))
 
 
 @pytest.mark.parametrize("wrap", [list, Stream])
@@ -380,3 +365,24 @@ def test_a_transform_finds_the_image_and_boxes_that_the_first_sample_lacks(tmp_p
     values[0] = {"id": 0, "image": None, "boxes": None}
     flip = v2.RandomHorizontalFlip(1)
     assert_same(samples(cachecomp.build(values, tmp_path, transform=flip)), [values[0], *map(flip, values[1:])])
+
+
+def test_a_loader_that_gives_none(tmp_path):
+    root = make_folder(tmp_path / "data", 9)
+    (root / "dog/0.jpg").write_bytes(b"broken")
+    dataset = ImageFolder(root, loader=cv2.imread)
+    assert_serves_each(cachecomp.build(dataset, tmp_path / "kept"), samples(dataset))
+    assert len(cachecomp.build(dataset, tmp_path / "kept", on_error="skip")) == 9
+    with pytest.raises(cachecomp.CacheError, match=r"0\.jpg: the loader gave None"):
+        cachecomp.build(ImageFolder(root, T.ToTensor(), loader=cv2.imread), tmp_path / "refused")
+
+
+def test_the_commands_take_a_cache_with_odd_samples(tmp_path):
+    pairs = [None, (picture(1, "P"), 0), *((picture(index), index % 2) for index in range(9))]
+    cachecomp.build(pairs, tmp_path / "cache", transform=T.Compose([T.RandomCrop(8), T.ToTensor()]))
+    assert cli("verify", tmp_path / "cache").exit_code == 0
+    (summary,) = json.loads(cli("inspect", tmp_path / "cache", "--json").output).values()
+    assert summary["irregular"] == 2
+    assert [entry["count"] for entry in summary["fields"]["1"]["classes"]] == [5, 4]
+    assert "2 irregular samples" in cli("inspect", tmp_path / "cache").output
+    assert cli("preview", tmp_path / "cache", "-n", 11, "-o", tmp_path / "sheet.png").exit_code == 0

@@ -14,7 +14,7 @@ from cachecomp.compiler.recorder import Recorder, hooks
 from cachecomp.compiler.rows import Row, name_of
 from cachecomp.errors import BadSample, CacheError
 from cachecomp.sources.keys import index_key
-from cachecomp.sources.source import Encoded, Loaded, RowReader
+from cachecomp.sources.source import Encoded, GaveNone, Loaded, RowReader
 from cachecomp.steps.aspect import leading_short_side, sliver_fault
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.remedies import FOR_STEP
@@ -89,6 +89,11 @@ class SampleEncoder:
 
         runners = [call for _, calls in self._calls for call in calls if isinstance(call, BatchRunner)]
         return len(runners) == len(self.own_code) and all(runner.device.type != "cpu" for runner in runners)
+
+    @property
+    def keeps_none(self) -> bool:
+        """Whether a None that a loader gives for a file is the row's value, rather than a fault."""
+        return not self.skip and not any(pipeline.cached or pipeline.live for pipeline in self.pipelines)
 
     def with_fast_reader(self) -> "SampleEncoder":
         """The same, with a reader that runs the cached steps itself if the source has one."""
@@ -247,6 +252,8 @@ class SampleEncoder:
     def _skipped(self, item: Any, key: bytes, fault: BadSample) -> Row:
         if self.skip:
             return Row(key, item, fault=str(fault))
+        if isinstance(fault, GaveNone) and self.keeps_none:
+            return Row(key, item, None)
         remedy = "Mend or remove it, or set on_error to skip."
         raise LoadFailed(f"Cannot load {name_of(item)}: {str(fault).rstrip('.')}. {remedy}") from fault.__cause__
 

@@ -124,6 +124,9 @@ def wanted_rows(fields: Iterable[tuple[Keys, Mapping[str, str]]]) -> Ints | None
 def _check_groups(field: FieldSnapshot, recorder: Recorder) -> tuple[ReuseIndex, list[ShardGroup], list[Change]]:
     """The groups that pass the spot check, those that are corrupt, and the changes that this shows."""
     published, staged, changes = field.published, field.staged, []
+    if field.source.paths and not field.encoder.keeps_none and not any(one.cached for one in field.encoder.pipelines):
+        # A loader's None that an earlier build stored has become a fault.
+        published, staged = ([group for group in groups if not group.has_none()] for groups in (published, staged))
     of_published = spot_check.check_groups(field, published, recorder)
     if of_published.stale_row:
         changes.append(Change(StaleReason.ROWS, of_published.stale_row))

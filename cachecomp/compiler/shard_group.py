@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from cachecomp.compiler.dependencies import Dependency
 from cachecomp.store.integrity import checksum_holds
-from cachecomp.store.irregular import PATCHES, decode_patch, patched
+from cachecomp.store.irregular import PATCHES, decode_patch, encode_patch, patched
 from cachecomp.store.manifest import Format
 from cachecomp.store.notes import read_checked, with_checksum
+from cachecomp.store.packing import pack
 from cachecomp.store.row_writer import Template
 from cachecomp.store.shards import ShardFile
 from cachecomp.store.structure import Layout, value_of
@@ -67,6 +68,16 @@ class ShardGroup(msgspec.Struct, frozen=True, kw_only=True):
             smallest = np.argmin(np.where(sizes > 0, sizes, sizes.max() + 1))
             shapes.append(tuple(file.shapes[smallest].tolist()))
         return Template(self.layout, tuple(shapes))
+
+    def has_none(self) -> bool:
+        """Whether any of its rows is None among others that are not."""
+        if self.patches is None:
+            return False
+        patch, reader = encode_patch(pack(None)), GroupReader(self)
+        places = np.flatnonzero(self.patches.shapes[:, 0] == len(patch)).tolist()
+        with contextlib.suppress(OSError, ValueError):  # Its checksum will tell.
+            return any(reader.row(place).patch == patch for place in places)
+        return False
 
     def is_intact(self) -> bool:
         """Read its files, and compare them with their checksums."""

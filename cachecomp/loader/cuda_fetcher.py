@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from cachecomp.batch.cuda.backend import CudaBackend
 from cachecomp.loader.datasets import IndexMap
 from cachecomp.loader.device_prefetch import DeviceChunk, upload
-from cachecomp.loader.fetcher import Chunk, Fetcher, FetchTask
+from cachecomp.loader.fetcher import Chunk, CpuFetcher, Fetcher, FetchTask
 from cachecomp.loader.nested import leaves
 
 
@@ -48,3 +50,27 @@ class CudaFetcher(Fetcher[PreparedLaunches]):
             return upload(backend.cuda, batches, from_side_stream=True)
         tensors = [leaf for leaf in leaves(batches) if isinstance(leaf, torch.Tensor)]
         return DeviceChunk(batches, tensors, backend.cuda.record_event())
+
+
+ReadParts = list[tuple[Fetcher[Any], FetchTask, Any]]  # Runs of a task's batches, each with who has read it.
+
+
+class MixedFetcher(Fetcher[ReadParts]):
+    """Has the GPU make a cache's batches, but for those with an irregular sample, which the host makes."""
+
+    def __init__(self, gpu: CudaFetcher, host: CpuFetcher, rows_of: IndexMap, irregular: NDArray[np.bool_]) -> None:
+        self._gpu, self._host = gpu, host
+        self._rows_of, self._irregular = rows_of, irregular
+
+    def _read(self, task: FetchTask) -> ReadParts:
+        is_irregular = self._irregular[self._rows_of(task.group.indices)]
+        parts: ReadParts = []
+        for part in task.split_around(np.flatnonzero(is_irregular)):
+            start = part.group.position - task.group.position
+            fetcher = self._host if is_irregular[start : start + len(part.group.indices)].any() else self._gpu
+            parts.append((fetcher, part, fetcher.read(part)))
+        return parts
+
+    def _collate(self, task: FetchTask, read: ReadParts) -> Iterator[Chunk]:
+        for fetcher, part, of_part in read:
+            yield from fetcher.collate(part, of_part)

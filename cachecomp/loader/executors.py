@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cachecomp.batch.buffers import BufferPool
-from cachecomp.loader.cuda_fetcher import CudaFetcher
+from cachecomp.loader.cuda_fetcher import CudaFetcher, MixedFetcher
 from cachecomp.loader.executor_choice import Findings, choose_executor
 from cachecomp.loader.fetcher import Chunk, Collation, CpuFetcher, Fetcher, FetchTask
 from cachecomp.loader.plan import CachePlan, ExecutorChoice
@@ -64,8 +64,13 @@ class Executors:
         return itertools.chain.from_iterable(map(fetcher.fetch, tasks))
 
     def _fetcher(self, plan: CachePlan) -> Fetcher[Any]:
-        if plan.gpu_backend:
-            return CudaFetcher(plan.gpu_backend, plan.view.index_map(plan.tree), plan.rows_per_launch)
+        if not plan.gpu_backend:
+            return self._cpu_fetcher(plan)
+        rows_of, irregular = plan.view.index_map(plan.tree), plan.view.reader.irregular
+        fetcher = CudaFetcher(plan.gpu_backend, rows_of, plan.rows_per_launch)
+        return MixedFetcher(fetcher, self._cpu_fetcher(plan), rows_of, irregular.mask) if irregular else fetcher
+
+    def _cpu_fetcher(self, plan: CachePlan) -> CpuFetcher:
         max_free = (plan.prefetch + 3) * len(plan.view.reader.plan.outputs)
         if self._buffers.max_free != max_free:
             self._buffers = BufferPool(max_free)

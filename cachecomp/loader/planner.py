@@ -166,8 +166,6 @@ def _gpu_obstacle(arguments: LoaderArguments, view: DatasetView, findings: Findi
         return f"the step {getattr(steps[0].call, '__name__', steps[0].name)} runs per sample, on the CPU"
     if view.reader.plan.runs_python:
         return "the samples are put together in Python"
-    if view.reader.irregular:
-        return "some samples are irregular"
     if not arguments.batched:
         return "batch_size=None gives single samples"
     if arguments.own_collate:

@@ -63,6 +63,10 @@ class Encoded(NamedTuple):
     arrays: list[NDArray[Any]]
 
 
+class GaveNone(BadSample):
+    """A loader gave None for a file. That is a fault if it can be skipped or if a step follows, and else the value."""
+
+
 class Loaded(NamedTuple):
     """One row, as a reader gives it."""
 

@@ -64,7 +64,7 @@ def _form(value: Any) -> Hashable:
     try:
         layout, _ = flatten_sample(value, "")
     except UNSTORABLE:  # Writing it will say why.
-        return type(value)
+        return type(value).__name__
     return str(layout.node), tuple(layout.leaves.values()), layout.ranks
 
 

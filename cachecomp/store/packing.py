@@ -3,6 +3,7 @@
 It serves the values whose structure differs from row to row, which no fixed set of fields could hold.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ from cachecomp.store.leaf import DTYPES, Leaf, array_decoder, encode
 PACKED = Leaf("plain", "uint8")
 # What a value that cannot be stored raises. The last is from an image that is loaded lazily.
 UNSTORABLE = (TypeError, OverflowError, RecursionError, OSError)
-_TUPLE, _NAMEDTUPLE, _ARRAY, _COMPOSITE, _LARGE_INT, _PAIRS = 1, 2, 3, 4, 5, 6
+_TUPLE, _NAMEDTUPLE, _ARRAY, _COMPOSITE, _LARGE_INT, _PAIRS, _OTHER_ARRAY = range(1, 8)
 _AS_THEY_ARE = {type(None), bool, float, bytes}
 _KEYS = (type(None), bool, int, float, str, bytes, tuple, np.generic)
 
@@ -45,6 +46,11 @@ def undecodable(cause: object) -> CacheError:
         f"The cache is damaged: a row cannot be decoded ({str(cause)[:100]}). Run `cachecomp verify` on it, and build "
         "it again: only what is damaged is redone."
     )
+
+
+def is_other_array(value: Any) -> bool:
+    """Whether it is a numpy array of objects, strings or times, which is packed since no field has such a dtype."""
+    return type(value) is np.ndarray and value.dtype.kind in "OUSMm"
 
 
 def decoder(leaf: Leaf) -> Callable[[NDArray[Any]], Any]:
@@ -75,6 +81,9 @@ def _packable(value: Any) -> Any:
         return _packable_mapping(value)
     if composite := parts_of(value):
         return Ext(_COMPOSITE, pack(list(composite)))
+    if is_other_array(value):
+        items = value.ravel().tolist() if value.dtype.kind == "O" else value.tobytes()
+        return Ext(_OTHER_ARRAY, pack([value.dtype.str, list(value.shape), items]))
     leaf, array = encode(value)
     info = pack_image_info(value) if leaf.kind == "pil" else b""
     return Ext(_ARRAY, msgspec.msgpack.encode([leaf, array.shape, array.tobytes(), info]))
@@ -118,6 +127,8 @@ def _unpack_extension(code: int, data: memoryview) -> Any:
         return int.from_bytes(data, "little", signed=True)
     if code == _PAIRS:
         return dict(_DECODER.decode(data))
+    if code == _OTHER_ARRAY:
+        return _unpack_other_array(*_DECODER.decode(data))
     raise ValueError(f"there is no extension type {code}")
 
 
@@ -128,6 +139,14 @@ def _unpack_array(leaf: Leaf, shape: list[int], data: bytearray, info: bytes) ->
     if leaf.kind == "pil":
         restore_image_info(value, info)
     return value
+
+
+def _unpack_other_array(dtype: str, shape: list[int], items: Any) -> Any:
+    if not re.fullmatch(r"[<>|](O|[US]\d+|[Mm]8(\[\w+\])?)", dtype):
+        raise ValueError(f"there is no dtype {dtype!r}")
+    if dtype[1] == "O":
+        return np.fromiter(items, object, len(items)).reshape(shape)
+    return np.frombuffer(items, dtype).reshape(shape).copy()
 
 
 _DECODER = msgspec.msgpack.Decoder(ext_hook=_unpack_extension)

@@ -34,6 +34,10 @@ class StoredSamples:
                     found[rows] |= self._extras[name].shapes(rows)[:, 0] != 0
         return found
 
+    def regular_rows(self) -> NDArray[np.int64]:
+        """The indices of the rows whose fields hold all of their samples."""
+        return np.arange(self._manifest.rows) if self.irregular is None else np.flatnonzero(~self.irregular)
+
     @functools.cached_property
     def read(self) -> Callable[[int], Any]:
         """A function from a row's index to its sample, which shares no memory with the cache."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cachecomp.store.composite import CompositeType, from_parts, named_tuple, parts_of
 from cachecomp.store.image_info import INFO, info_name, pack_image_info, restore_image_info
 from cachecomp.store.leaf import Leaf, encode, is_plain
-from cachecomp.store.packing import PACKED, decoder, pack
+from cachecomp.store.packing import PACKED, decoder, is_other_array, pack
 
 MemberKey = int | str
 ContainerType = Literal["tuple", "list", "dict", "namedtuple"]
@@ -78,7 +78,7 @@ def flatten_sample(value: Any, name: str) -> tuple[Layout, list[NDArray[Any]]]:
 
 def _encode(value: Any) -> tuple[Leaf, NDArray[Any]]:
     is_large_int = type(value) is int and not -(2**63) <= value < 2**63
-    if value is None or isinstance(value, list | Mapping) or is_large_int:
+    if value is None or isinstance(value, list | Mapping) or is_large_int or is_other_array(value):
         return PACKED, np.frombuffer(pack(value), np.uint8)
     return encode(value)
 

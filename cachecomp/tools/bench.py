@@ -152,7 +152,7 @@ def _estimate_build(recipe: Recipe, name: str, options: BuildOptions, cache: Cac
             next(rows)  # It pays for imports.
             started, done = time.perf_counter(), 0
             for row in rows:
-                scratch.writelines(array.tobytes() for array in row.arrays)
+                scratch.writelines(array.tobytes() for array in row.content.values())
                 done += 1
                 if time.perf_counter() - started > seconds or scratch.tell() > _MOST_TRIAL_BYTES:
                     break

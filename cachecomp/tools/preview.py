@@ -71,7 +71,8 @@ def _captioned_samples(cache: Cache, samples: int, views: int, seed: int) -> lis
     target = fields[manifest.targets] if manifest.targets else None
     labels = target.whole().data if target and target.shape == () else np.zeros(len(cache))
     entries = []
-    for row in spread(labels, samples, seed):
+    regular = generation.samples.regular_rows()
+    for row in regular[spread(labels[regular], samples, seed)].tolist():
         seen = [_sample(cache, row) for _ in range(views)]
         label = _label(target.row(row), manifest.classes) if target else ""
         for name, keys in images.items():

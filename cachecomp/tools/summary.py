@@ -25,18 +25,20 @@ def summarise(cache: Cache, exact: bool = False) -> dict[str, Any]:
     """
     generation = generation_of(cache)
     manifest, images = generation.manifest, image_fields(generation.manifest)
+    regular = generation.samples.regular_rows()  # The others may have zeros in a field.
     fields = {}
     for name, field in generation.fields.items():
         entry: dict[str, Any] = {"kind": field.leaf.kind, "dtype": field.leaf.dtype, "shape": list(field.shape)}
         entry |= {"bytes": field.size, **_shape_range(field)}
         if name in images:
-            entry["pixels"] = _pixels(field, exact)
-        if classes := _classes(manifest, name, field):
+            entry["pixels"] = _pixels(field, regular, exact)
+        if classes := _classes(manifest, name, field, regular):
             entry["classes"] = classes
         fields[name] = entry
     return {
         "path": str(cache.path),
         "samples": len(cache),
+        **({"irregular": len(cache) - len(regular)} if manifest.patches else {}),
         "format": manifest.format,
         "bytes": sum(shard.size for shard in manifest.shards),
         "shards": len(manifest.shards),
@@ -67,42 +69,44 @@ def _chunks(rows: int, size: int) -> Iterator[NDArray[np.int64]]:
         yield np.arange(start, min(start + size, rows))
 
 
-def _stacked_rows(field: FieldReader) -> Iterator[NDArray[Any]]:
-    """All rows of a field whose rows are equal, some at a time."""
-    for indices in _chunks(field.rows, max(1, _BYTES_AT_ONCE // field.row_bytes)):
-        yield field.read(indices).data
+def _stacked_rows(field: FieldReader, rows: NDArray[np.int64]) -> Iterator[NDArray[Any]]:
+    """These rows of a field whose rows are equal, some at a time."""
+    for places in _chunks(len(rows), max(1, _BYTES_AT_ONCE // field.row_bytes)):
+        yield field.read(rows[places]).data
 
 
-def _pixels(field: FieldReader, exact: bool) -> dict[str, Any]:
+def _pixels(field: FieldReader, regular: NDArray[np.int64], exact: bool) -> dict[str, Any]:
     """The mean and std of each channel. Unless `exact`, those of a large field come from a seeded sample."""
-    count = field.rows if exact else min(field.rows, max(1, field.rows * EXACT_BYTES // max(1, field.size)))
+    count = len(regular) if exact else min(len(regular), max(1, field.rows * EXACT_BYTES // max(1, field.size)))
 
     def blocks() -> Iterator[NDArray[Any]]:
-        if count < field.rows:
-            rows = np.sort(np.random.default_rng(_SEED).choice(field.rows, count, replace=False))
+        if count < len(regular):
+            rows = np.sort(np.random.default_rng(_SEED).choice(regular, count, replace=False))
             return (field.row(row)[None] for row in rows.tolist())
-        return _stacked_rows(field) if field.equal_rows else (field.row(row)[None] for row in range(count))
+        if field.equal_rows:
+            return _stacked_rows(field, regular)
+        return (field.row(row)[None] for row in regular.tolist())
 
     with np.errstate(invalid="ignore"):
         mean, std = channel_statistics(channels_first(block, field.leaf) for block in blocks()) or ([], [])
-    sample = None if count == field.rows else {"images": count, "seed": _SEED}
+    sample = None if count == len(regular) else {"images": count, "seed": _SEED}
     return {"mean": mean, "std": std, "divided_by": full_scale(field.leaf.dtype), "sample": sample}
 
 
-def _classes(manifest: Manifest, name: str, field: FieldReader) -> list[dict[str, Any]]:
+def _classes(manifest: Manifest, name: str, field: FieldReader, regular: NDArray[np.int64]) -> list[dict[str, Any]]:
     """Count the samples of each class, if this field holds labels."""
     names = manifest.classes if name == manifest.targets else manifest.fitted.get(name, {}).get("classes")
     if not field.equal_rows or (not names and name != manifest.targets):
         return []
     counts: Counter[int] = Counter(dict.fromkeys(range(len(names or ())), 0))
     if field.shape == () and field.dtype.kind in "iub" and field.leaf.dtype != "bfloat16":
-        for rows in _stacked_rows(field):
+        for rows in _stacked_rows(field, regular):
             values, found = np.unique(rows, return_counts=True)
             counts.update(dict(zip(map(int, values), found.tolist(), strict=True)))
             if not names and len(counts) > _MOST_UNNAMED_CLASSES:
                 return []
     elif names and field.shape == (len(names),):  # Several labels a sample.
-        for rows in _stacked_rows(field):
+        for rows in _stacked_rows(field, regular):
             counts.update(dict(enumerate(np.count_nonzero(rows, axis=0).tolist())))
     else:
         return []

@@ -17,6 +17,8 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
     yield printable(f"{summary['path']}: {counted(summary['samples'], 'sample')}, {size}")
     for name, field in summary["fields"].items():
         yield from _entry("field", [*_field_lines(name, field), *_fitted_lines(summary["fitted"].get(name, {}))])
+    if "irregular" in summary:
+        yield from _entry("other", [f"{counted(summary['irregular'], 'irregular sample')}, not in these statistics"])
     for pipeline in summary["pipelines"]:
         whose = ""
         if len(summary["pipelines"]) > 1:

@@ -16,7 +16,7 @@ from cachecomp.sources.files import content_key, in_bursts, read, stat_signature
 from cachecomp.sources.images.decode import Decoded, decode, decode_file
 from cachecomp.sources.images.fast_resize import ResizeCropFastPath
 from cachecomp.sources.images.pillow_setup import PillowSetup
-from cachecomp.sources.source import Encoded, Loaded, RowReader, as_bad_sample, is_bad_content
+from cachecomp.sources.source import Encoded, GaveNone, Loaded, RowReader, as_bad_sample, is_bad_content
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.image_info import INFO, info_name
 from cachecomp.store.leaf import Leaf
@@ -112,10 +112,10 @@ class CustomLoader(RowReader):
             value = self.loader(self.path_type(path))
             if isinstance(value, Image.Image):
                 value.load()  # `Image.open` reads lazily, and would fail only in the first step.
-            if value is None:
-                raise ValueError("the loader gave None")
         except Exception as error:
             if is_bad_content(error):
                 return Loaded(None, key, fault=as_bad_sample(error))
             raise
+        if value is None:  # As `cv2.imread` gives for a bad file.
+            return Loaded(None, key, fault=GaveNone("the loader gave None"))
         return Loaded(value, key)
