@@ -56,7 +56,8 @@ def plan_lines(plan: BuildPlan) -> Iterator[str]:
         if pipeline.cached or pipeline.live or pipeline.max_short_side:
             if len(snapshot.pipelines) > 1:
                 yield f"  for {_members(pipeline)}:"
-            yield _cached_line(snapshot, pipeline)
+            if not pipeline.is_operations:
+                yield _cached_line(snapshot, pipeline)
             yield from _live_lines(pipeline, treatments, expected.is_checked)
     for name, (leaf, shape) in probed_types(plan).items():
         yield f"  stored  {name}: {leaf} {shape_text(shape)}".rstrip()
@@ -99,7 +100,7 @@ def settled_lines(plan: BuildPlan, manifest: Manifest) -> Iterator[str]:
 
 
 def _members(pipeline: Pipeline) -> str:
-    return ", ".join(map(repr, pipeline.members)) or "the whole sample"
+    return ", ".join(map(repr, pipeline.outputs)) or "the whole sample"
 
 
 def _cached_line(snapshot: Snapshot, pipeline: Pipeline) -> str:
@@ -114,7 +115,8 @@ def _cached_line(snapshot: Snapshot, pipeline: Pipeline) -> str:
 def _live_lines(pipeline: Pipeline, treatments: Sequence[str] | None, is_checked: bool) -> Iterator[str]:
     ways = treatments or ["how it runs is known once the rows are read"] * len(pipeline.live)
     for step, reason, treatment in zip(pipeline.live, why_live(pipeline.live), ways, strict=True):
-        how = "runs per sample, which is slow" if treatment == "per sample" else treatment
+        is_slow = treatment == "per sample" and not step.is_operation
+        how = "runs per sample, which is slow" if is_slow else treatment
         yield f"  live    {step} ({reason}): {how}"
     if not is_checked and treatments and treatments[0] != "per sample":
         yield "          provided that the kernels, once compiled for the first batch, agree with your libraries"

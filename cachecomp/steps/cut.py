@@ -68,7 +68,9 @@ def why_live(live: Sequence[Step]) -> list[str]:
     first = _count_deterministic(live)
     reasons = []
     for place, step in enumerate(live):
-        if place < first:
+        if step.is_operation and place < first:
+            reasons.append("done to the transform's result")
+        elif place < first:
             reasons.append("left to loading, so that pixels stay uint8")
         elif place == first:
             reasons.append(_why_cut_at(step, live[place + 1 :]))
