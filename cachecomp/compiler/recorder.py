@@ -231,7 +231,8 @@ def _recording_stat(stat: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a function that looks at a path without opening it."""
 
     def recording(path: Any, *args: Any, **options: Any) -> Any:
-        if recorder := _current():
+        # Formatting a stack, as `torch.manual_seed` does, has linecache look at each of its files.
+        if (recorder := _current()) and sys._getframe(1).f_globals.get("__name__") != "linecache":
             recorder.note_path("entry", path)
         return stat(path, *args, **options)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from torch.utils import data
+from torchvision.datasets import ImageFolder
 
 from cachecomp import tuning
 from cachecomp.errors import CacheError
@@ -44,6 +45,8 @@ def from_dataset(dataset: Any, version: str | int | None) -> Source:
         raise CacheError(_EMPTY)
     if iterable:
         return _source_of(dataset, version, iterable)
+    if type(dataset) is ImageFolder and (source := imagefolder.from_object(dataset)):
+        return source  # No sample is read for it, so the search for generators can be spared.
     first_use = FirstUse(dataset)
     with first_use.keeping_generators():
         source = _source_of(dataset, version, iterable)
