@@ -39,9 +39,7 @@ class Collator:
     def _with_irregular(self, columns: Columns) -> list[Any]:
         """Make each run of regular samples together, and each irregular one by itself."""
         samples: list[Any] = []
-        for position, make in enumerate(columns[IRREGULAR]):
-            if make is None:
-                continue
+        for position, make in zip(columns[IRREGULAR].positions, columns[IRREGULAR].makers, strict=True):
             if len(samples) < position:
                 samples += self.samples(slice_of(columns, len(samples), position))
             samples.append(make(functools.partial(self._only_value, slice_of(columns, position, position + 1))))

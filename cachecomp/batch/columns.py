@@ -1,6 +1,8 @@
 """Columns: the values of one output for some samples, as the back ends make them and collation takes them."""
 
+import bisect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,12 +12,18 @@ from cachecomp.store.packing import decoder
 from cachecomp.store.structure import Node
 
 Column = torch.Tensor | list[Any]  # Stacked rows, or the values themselves where they cannot be stacked.
-Columns = dict[str, Column]  # By the output's name.
-# A column that is there only if some row is irregular. It has None for a regular row, and for another a function that
-# takes a `ValueOf` and returns the finished sample.
+Columns = dict[str, Any]  # Each output's Column by its name, and an IrregularColumn if any row is irregular.
 IRREGULAR = "irregular rows"
 ValueOf = Callable[[Node], Any]  # Gives what the columns hold for one row under a node.
 _STACKED = {"tensor", "Image", "Mask", "Video", "array", "scalar", "number"}
+
+
+@dataclass(frozen=True)
+class IrregularColumn:
+    """The irregular rows among some. It is sparse, since most reads of tiny rows have a few among thousands."""
+
+    positions: list[int]  # Ascending.
+    makers: list[Callable[[ValueOf], Any]]  # Each gives a row's finished sample.
 
 
 def stacks(leaf: Leaf) -> bool:
@@ -31,9 +39,11 @@ def torch_dtype(leaf: Leaf) -> torch.dtype:
 
 def slice_of(columns: Columns, start: int, stop: int) -> Columns:
     """Views of some consecutive rows."""
-    sliced = {name: column[start:stop] for name, column in columns.items()}
-    if IRREGULAR in sliced and not any(sliced[IRREGULAR]):
-        del sliced[IRREGULAR]
+    sliced: Columns = {name: column[start:stop] for name, column in columns.items() if name != IRREGULAR}
+    if irregular := columns.get(IRREGULAR):
+        within = slice(bisect.bisect_left(irregular.positions, start), bisect.bisect_left(irregular.positions, stop))
+        if positions := irregular.positions[within]:
+            sliced[IRREGULAR] = IrregularColumn([position - start for position in positions], irregular.makers[within])
     return sliced
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from cachecomp.batch.buffers import Allocate
-from cachecomp.batch.columns import IRREGULAR, Column, Columns, values
+from cachecomp.batch.columns import IRREGULAR, Column, Columns, IrregularColumn, values
 from cachecomp.batch.reader import BatchReader
 from cachecomp.kernels.ops import Ints
 from cachecomp.steps.counter_rng import CounterRng
@@ -28,27 +28,25 @@ def gather_concatenated(
     for part, positions, own in partition(indices, ends):
         all_positions.append(positions)
         gathered.append(readers[part].gather(own, CounterRng(draws.seed, draws.positions[positions]), allocate))
-    merged = {
+    merged: Columns = {
         output.name: _merge([columns[output.name] for columns in gathered], all_positions, output.leaf, allocate)
         for output in readers[0].plan.outputs
     }
-    if any(IRREGULAR in columns for columns in gathered):
-        parts = zip(gathered, all_positions, strict=True)
-        makers = [columns.get(IRREGULAR, [None] * len(positions)) for columns, positions in parts]
-        merged[IRREGULAR] = _in_order([maker for part in makers for maker in part], all_positions)
+    makers: dict[int, Any] = {}
+    for columns, positions in zip(gathered, all_positions, strict=True):
+        if irregular := columns.get(IRREGULAR):
+            makers.update(zip(positions[irregular.positions].tolist(), irregular.makers, strict=True))
+    if makers:
+        merged[IRREGULAR] = IrregularColumn(sorted(makers), [makers[position] for position in sorted(makers)])
     return merged
-
-
-def _in_order(listed: list[Any], all_positions: list[Ints]) -> list[Any]:
-    """Put the values of one part after another at their positions."""
-    return [listed[position] for position in np.argsort(np.concatenate(all_positions)).tolist()]
 
 
 def _merge(parts: list[Column], all_positions: list[Ints], leaf: Leaf, allocate: Allocate) -> Column:
     """One column that has each part's rows at that part's positions. It is stacked if their shapes agree."""
     tensors = [part for part in parts if isinstance(part, torch.Tensor)]
     if len(tensors) < len(parts) or len({part.shape[1:] for part in tensors}) > 1:
-        return _in_order([value for part in parts for value in values(part, leaf)], all_positions)
+        listed = [value for part in parts for value in values(part, leaf)]
+        return [listed[position] for position in np.argsort(np.concatenate(all_positions)).tolist()]
     merged = allocate((sum(map(len, all_positions)), *tensors[0].shape[1:]), tensors[0].dtype)
     for positions, part in zip(all_positions, tensors, strict=True):
         if merged.is_cpu and merged.dtype != torch.bfloat16:  # numpy starts no threads of its own.

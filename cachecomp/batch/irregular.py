@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cachecomp.batch.columns import IRREGULAR, Columns, ValueOf
+from cachecomp.batch.columns import IRREGULAR, Columns, IrregularColumn, ValueOf
 from cachecomp.batch.plan import ReadPlan
 from cachecomp.batch.python_steps import PythonSteps
 from cachecomp.kernels.ops import Ints
@@ -35,12 +35,9 @@ class IrregularRows:
     def mark(self, indices: Ints, columns: Columns) -> None:
         """Add the column `IRREGULAR` to those of some rows, if any of the rows is."""
         positions = np.flatnonzero(self.mask[indices])
-        if not len(positions):
-            return
-        makers: list[Any] = [None] * len(indices)
-        for position, index in zip(positions.tolist(), indices[positions].tolist(), strict=True):
-            makers[position] = functools.partial(self._sample, index)
-        columns[IRREGULAR] = makers
+        if len(positions):
+            makers: list[Any] = [functools.partial(self._sample, index) for index in indices[positions].tolist()]
+            columns[IRREGULAR] = IrregularColumn(positions.tolist(), makers)
 
     def _sample(self, index: int, value_of: ValueOf) -> Any:
         """A row's finished sample. `value_of` gives what its columns hold under a node of the plan."""

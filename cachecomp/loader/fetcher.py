@@ -51,7 +51,7 @@ class FetchTask(NamedTuple):
         group = self.group
         starts = np.cumsum([0, *group.sizes])
         marked = np.searchsorted(starts, positions, side="right") - 1
-        cuts = np.unique([0, *marked, *(marked + 1), len(group.sizes)]).tolist()
+        cuts = sorted({0, *marked.tolist(), *(marked + 1).tolist(), len(group.sizes)})
         for first, end in itertools.pairwise(cuts):
             start, stop = starts[[first, end]].tolist()
             indices, sizes = group.indices[start:stop], group.sizes[first:end]
@@ -153,7 +153,7 @@ class CpuFetcher(Fetcher[Columns]):
         elif IRREGULAR not in read:
             yield self._reader.batches(read, task.group.sizes)
         else:
-            for part in task.split_around(np.flatnonzero(read[IRREGULAR])):
+            for part in task.split_around(np.array(read[IRREGULAR].positions)):
                 start = part.group.position - task.group.position
                 columns = slice_of(read, start, start + len(part.group.indices))
                 if IRREGULAR in columns:
