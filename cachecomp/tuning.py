@@ -14,6 +14,7 @@ TENSOR_PARTITION_ROWS = 16384
 ITERABLE_PARTITION_ROWS = 64
 STREAMED_ROWS_AT_ONCE = 256  # That go through the cached steps.
 PENDING_ROW_BYTES = 128 << 10  # Writing and hashing each small row by itself would cost more than making it.
+SYNC_THREADS = 8  # A file system commits the files that wait together in one go.
 FILES_HASHED_AT_ONCE = 256
 THREADED_HASH_BYTES = 32 << 10  # Threads that hash smaller files only fight for the GIL.
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from cachecomp.compiler.guarded_rows import GuardedRows, recorder_for_made_up_run
@@ -36,7 +37,7 @@ class BatchedRows:
         for start in range(0, len(items), self.batch_size):
             # The source may fill one buffer again for each row.
             begun = [
-                row._replace(value=copy.deepcopy(row.value)) for row in begin(items[start : start + self.batch_size])
+                replace(row, value=copy.deepcopy(row.value)) for row in begin(items[start : start + self.batch_size])
             ]
             finished = iter(self._guarded([row for row in begun if row.fault is None], recorder))
             yield from (row if row.fault else next(finished) for row in begun)
@@ -69,7 +70,7 @@ class BatchedRows:
         for row, value in zip(begun, values, strict=True):
             for step in itertools.islice(self.calls, last + 1, None):
                 value = self._step(recorder, row, step, value)
-            yield row._replace(value=value, is_from_batch=True)
+            yield replace(row, value=value, is_from_batch=True)
 
     def _step(self, recorder: Recorder, row: Row, step: Call, value: Any) -> Any:
         pipeline, call = step

@@ -117,7 +117,9 @@ class SampleEncoder:
             return False
         return not self._calls and self._short_side is None
 
-    def rows_between_runs(self, items: Sequence[int], recorder: Recorder, writer: RowWriter) -> Iterator[Row]:
+    def rows_between_runs(
+        self, items: Sequence[int], recorder: Recorder, writer: RowWriter
+    ) -> Generator[Row, None, None]:
         """As `rows`, but most rows go straight to the writer. The caller writes the others as they are yielded."""
         from cachecomp.compiler.guarded_rows import GuardedRows
         from cachecomp.compiler.runs import write_runs
@@ -227,16 +229,19 @@ class SampleEncoder:
         load = self.reader.read(items).__next__
         of_reader = recorder if self._reader_has_own_code else None
         for item in items:
-            yield self._row(self._load(load, item, of_reader), item, recorder)
+            loaded = self._load(load, item, of_reader)
+            if type(loaded.value) is Encoded:
+                yield Row(loaded.key, item, loaded.value, loaded.warned)
+            else:
+                yield self._row(loaded, item, recorder)
 
     def _row(self, loaded: Loaded, item: Any, recorder: Recorder | None) -> Row:
-        """Run the cached steps on what the reader gave, unless it has done so itself."""
+        """Run the cached steps on what the reader gave."""
         value = loaded.value
-        if type(value) is not Encoded:
-            if fault := loaded.fault or sliver_fault(value, self._short_side):
-                return self._skipped(item, loaded.key, fault)
-            if self._calls:
-                value = recorder.call(self.transform, value, item) if recorder else self.transform(value, item)
+        if fault := loaded.fault or sliver_fault(value, self._short_side):
+            return self._skipped(item, loaded.key, fault)
+        if self._calls:
+            value = recorder.call(self.transform, value, item) if recorder else self.transform(value, item)
         return Row(loaded.key, item, value, loaded.warned)
 
     def _load(self, load: Callable[[], Loaded], item: Any, recorder: Recorder | None) -> Loaded:

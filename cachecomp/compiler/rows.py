@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +21,7 @@ _LONGEST_KEY = 40
 _DEEPEST_MEMBER = 6
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, frozen=True):
     """One row after the cached steps, or the reason why it is skipped."""
 
     key: bytes
@@ -36,7 +37,7 @@ class Row(NamedTuple):
         if self.fault is not None:
             return {}
         if type(self.value) is Encoded:
-            return sample_arrays(*self.value)
+            return sample_arrays(self.value.layout, self.value.arrays)
         try:
             return sample_arrays(*flatten_sample(self.value, ""))
         except UNSTORABLE as error:

@@ -19,8 +19,8 @@ from cachecomp.compiler.dependencies import Dependency
 from cachecomp.compiler.encode import SampleEncoder
 from cachecomp.compiler.environment import Environment, UnfitWorker, adopted
 from cachecomp.compiler.recorder import Recorder
-from cachecomp.compiler.rows import write_row
-from cachecomp.compiler.shard_group import STAGED_PREFIX, GroupReader, ShardGroup
+from cachecomp.compiler.rows import Row, write_row
+from cachecomp.compiler.shard_group import STAGED_PREFIX, GroupReader, ShardGroup, StoredRow
 from cachecomp.kernels.ops import Ints
 from cachecomp.sources.keys import index_keys
 from cachecomp.store.irregular import PATCHES
@@ -72,8 +72,10 @@ def run_task(job: Job, task: ShardTask, variables: Variables | None = None) -> S
             return shards[-1].add
 
         writer = RowWriter(job.template, list(map(open_shard, layout.leaves.values())), lambda: open_shard(PATCHES))
-        write = _write_runs if job.encoder.can_write_runs and not task.copies else _write_rows
-        written = write(job.encoder, task, recorder, writer)
+        if job.encoder.can_write_runs and not task.copies:
+            written = _write_runs(job.encoder, task, recorder, writer)
+        else:
+            written = _write_rows(job.encoder, task, recorder, writer)
         writer.flush()
         files = [shard.finish(task.chunk_rows) for shard in shards] if writer.rows else []
     inherited = {dependency for source in task.sources for dependency in source.dependencies}
@@ -105,6 +107,23 @@ class _Written(NamedTuple):
     seen_keys: list[bytes]  # Also of those that were skipped.
     faults: dict[str, str]
 
+    def add(self, row: Row, writer: RowWriter) -> None:
+        """Write a row that was made, or note why it is skipped."""
+        self.seen_keys.append(row.key)
+        if row.fault is not None:
+            self.faults[row.key.hex()] = row.fault
+            return
+        write_row(writer, row)
+        self.keys.append(row.key)
+        self.warned.append(row.warned)
+
+    def add_copy(self, row: StoredRow, writer: RowWriter) -> None:
+        """Write a row that is copied."""
+        writer.add_arrays(row.arrays, row.patch)
+        self.seen_keys.append(row.key)
+        self.keys.append(row.key)
+        self.warned.append(row.warned)
+
 
 def _write_rows(encoder: SampleEncoder, task: ShardTask, recorder: Recorder, writer: RowWriter) -> _Written:
     """Write the task's rows in order, each copied or made."""
@@ -115,19 +134,9 @@ def _write_rows(encoder: SampleEncoder, task: ShardTask, recorder: Recorder, wri
         for place in range(len(task.items)):
             if place in task.copies:
                 source, number = task.copies[place]
-                key, arrays, patch, warned = readers[source].row(number)
-                writer.add_arrays(arrays, patch)
+                written.add_copy(readers[source].row(number), writer)
             else:
-                row = next(made)
-                key, warned = row.key, row.warned
-                if row.fault is not None:
-                    written.seen_keys.append(key)
-                    written.faults[key.hex()] = row.fault
-                    continue
-                write_row(writer, row)
-            written.keys.append(key)
-            written.seen_keys.append(key)
-            written.warned.append(warned)
+                written.add(next(made), writer)
         next(made, None)  # The encoder makes its last checks as it ends.
     return written
 
@@ -135,12 +144,13 @@ def _write_rows(encoder: SampleEncoder, task: ShardTask, recorder: Recorder, wri
 def _write_runs(encoder: SampleEncoder, task: ShardTask, recorder: Recorder, writer: RowWriter) -> _Written:
     """Write a dataset's samples. The encoder writes most of them itself, and their keys follow from their indices."""
     faults, skipped = {}, []
-    for row in encoder.rows_between_runs(task.items, recorder, writer):
-        if row.fault is None:
-            write_row(writer, row)
-        else:
-            faults[row.key.hex()] = row.fault
-            skipped.append(row.item)
+    with contextlib.closing(encoder.rows_between_runs(task.items, recorder, writer)) as rows:
+        for row in rows:
+            if row.fault is None:
+                write_row(writer, row)
+            else:
+                faults[row.key.hex()] = row.fault
+                skipped.append(row.item)
     indices = np.array(task.items)
     seen = index_keys(indices)
     stored = np.delete(seen, np.searchsorted(indices, skipped))

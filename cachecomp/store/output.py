@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from cachecomp import tuning
 from cachecomp.errors import CacheError
 from cachecomp.store import manifest_copies, splits
 from cachecomp.store.files import GENERATIONS, PARTIAL, READ_ONLY, WORK, LocalFiles, flush, make_way, read_note
@@ -105,8 +106,9 @@ class OutputFolder:
         for early in self._flushes:  # Linux reports a failed write only once.
             with contextlib.suppress(FileNotFoundError):
                 early.result()
-        for path in (*folder.rglob("*"), folder):
-            flush(path)
+        with ThreadPoolExecutor(tuning.SYNC_THREADS) as threads:
+            list(threads.map(flush, folder.rglob("*")))
+        flush(folder)
         (self.root / GENERATIONS).mkdir(exist_ok=True)
         target = self.root / GENERATIONS / manifest.generation
         if target.exists():  # A local copy that was fetched again. Its readers keep the files that they have mapped.

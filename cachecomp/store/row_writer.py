@@ -101,7 +101,10 @@ class RowWriter:
     def add_arrays(self, arrays: Sequence[NDArray[Any]], patch: bytes = b"") -> None:
         """Append a row that is split already, by the same layout."""
         for buffer, array in zip(self._buffers.values(), arrays):  # noqa: B905 (a keyword is slow)
-            buffer.add(array.shape, array.tobytes())
+            if array.shape == buffer.shape:
+                buffer.rows.append(array.tobytes())
+            else:
+                buffer.add(array.shape, array.tobytes())
         if patch or self._patches:
             self._add_patch(patch)
         self.rows += 1

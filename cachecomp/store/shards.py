@@ -55,7 +55,7 @@ class ShardWriter:
     def __init__(self, path: Path, format: Format, dtype: str) -> None:
         self.rows = 0
         self._path, self._format, self._dtype = path, format, np.dtype(dtype)
-        self._file = open(path, "wb", buffering=1 << 20)  # noqa: SIM115
+        self._file = open(path, "wb")  # noqa: SIM115
         self._file.seek(HEADER[format])
         self._hash = xxhash.xxh3_128()
         self._shapes: list[NDArray[np.int64] | tuple[tuple[int, ...], int]] = []  # Of each row, or a shape and a count.

@@ -5,8 +5,9 @@ import errno
 import io
 import re
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -24,7 +25,7 @@ _known_metadata: dict[bytes, bytes] = {}
 _MOST_KNOWN, _LONGEST_KNOWN = 256, 1024
 
 
-class Decoded(NamedTuple):
+class Decoded(msgspec.Struct, frozen=True):
     """An image as arrays and bytes, which are cheaper than a PIL image."""
 
     pixels: NDArray[Any]  # (height, width, channels), C-contiguous; perhaps read-only.

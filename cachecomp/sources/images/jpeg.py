@@ -3,7 +3,7 @@
 import functools
 import io
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -17,9 +17,39 @@ _METADATA = frozenset([*range(0xE0, 0xF0), 0xFE])  # Application segments and co
 _SCAN = 0xDA
 
 
+class _Header(NamedTuple):
+    """What a JPEG says before its first scan."""
+
+    data: bytes  # Up to and with that scan's marker.
+    metadata: bytes  # The part that Pillow makes `info` of.
+    pixels: int
+    components: int
+
+
+# The small files of a dataset mostly begin with the same bytes, and reading those takes a third as long as decoding.
+_latest_header: _Header | None = None
+
+
 def decode_common_jpeg(data: bytes, mode: str) -> tuple[NDArray[Any], bytes] | None:
     """The pixels, and the part of the header that Pillow makes `info` of. None leaves an unusual file to Pillow."""
-    if not (data.startswith(b"\xff\xd8") and _agrees_with_pillow()):
+    global _latest_header
+    header = _latest_header
+    if header is None or not data.startswith(header.data):
+        header = _latest_header = _read_header(data)
+    if header is None or not _agrees_with_pillow():
+        return None
+    space, limit = _COLOUR_SPACES.get((mode, header.components)), Image.MAX_IMAGE_PIXELS
+    if space is None or (limit is not None and header.pixels > limit):
+        return None
+    try:
+        return simplejpeg.decode_jpeg(data, space, strict=True), header.metadata
+    except (IndexError, ValueError):  # Strictly, even the least warning is an error.
+        return None
+
+
+def _read_header(data: bytes) -> _Header | None:
+    """Returns None for anything but an 8-bit, Huffman-coded JPEG with the usual segments."""
+    if not data.startswith(b"\xff\xd8"):
         return None
     at, frame, metadata = 2, 0, []
     try:
@@ -33,16 +63,13 @@ def decode_common_jpeg(data: bytes, mode: str) -> tuple[NDArray[Any], bytes] | N
             elif marker not in _TABLES:
                 return None
             at = end
-        if not frame or data[at] != 0xFF:
+        if not frame or data[at] != 0xFF or frame + 10 > at:
             return None
-        bits, height_high, height_low, width_high, width_low, components = data[frame + 4 : frame + 10]
-        pixels, limit = (height_high * 256 + height_low) * (width_high * 256 + width_low), Image.MAX_IMAGE_PIXELS
-        space = _COLOUR_SPACES.get((mode, components))
-        if space is None or bits != 8 or (limit is not None and pixels > limit):
-            return None
-        return simplejpeg.decode_jpeg(data, space, strict=True), b"".join(metadata)
-    except (IndexError, ValueError):  # Strictly, even the least warning is an error.
+    except IndexError:
         return None
+    bits, height_high, height_low, width_high, width_low, components = data[frame + 4 : frame + 10]
+    pixels = (height_high * 256 + height_low) * (width_high * 256 + width_low)
+    return _Header(data[: at + 2], b"".join(metadata), pixels, components) if bits == 8 else None
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Readers of image files: torchvision's default loader made quicker, and a `loader` of the user's own."""
 
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 from PIL import Image
 
 from cachecomp.errors import BadSample
@@ -80,8 +82,14 @@ class ImageDecoder(RowReader):
         if self._fast_path:
             fast_path, layout = self._fast_path
             if (pixels := fast_path(decoded.pixels)) is not None:
-                return Encoded(layout, [pixels, np.frombuffer(decoded.info, np.uint8)])
+                return Encoded(layout, [pixels, _as_array(decoded.info)])
         return decoded.to_pil()
+
+
+@functools.lru_cache(1)
+def _as_array(info: bytes) -> NDArray[np.uint8]:
+    """View an image's `info`, which is mostly that of the image before it."""
+    return np.frombuffer(info, np.uint8)
 
 
 @dataclass

@@ -65,12 +65,12 @@ class ImageProfile:
     def _decoded(self, paths: list[str]) -> Iterable[NDArray[Any]]:
         for path in paths:
             try:
-                pixels, rotated, _ = decode(Path(path).read_bytes(), mode=self.mode)
+                decoded = decode(Path(path).read_bytes(), mode=self.mode)
             except BadSample as error:
                 self.broken.append(f"{path}: {error}")
             else:
-                self.rotated += rotated
-                yield pixels.transpose(2, 0, 1)[None]
+                self.rotated += decoded.rotated
+                yield decoded.pixels.transpose(2, 0, 1)[None]
 
     def measure(self, images: Iterable[NDArray[Any]]) -> None:
         """Set `statistics` from batches of planar images."""
