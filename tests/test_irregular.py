@@ -89,7 +89,7 @@ KINDS = {
     "tv_tensors": (lambda i: (boxes(1 + i % 2), tv_tensors.Mask(torch.ones(2, 2))), (torch.tensor([]), boxes(0))),
     "other arrays": (lambda i: np.array(["a" * i, "b"]), (np.array([None, 1.5]), np.array(["2020-01"], "M8[D]"))),
     "bfloat16": (lambda i: torch.full((2,), i, dtype=torch.bfloat16), torch.ones(2, dtype=torch.float16)),
-    **{mode: (lambda i: (picture(i), i), (picture(0, mode, (9, 7)), 0)) for mode in ("P", "CMYK", "1", "I;16", "F")},
+    **{mode: (lambda i: (picture(i), i), (picture(0, mode, (9, 7)), 0)) for mode in ("P", "CMYK", "1", "I;16")},
 }
 ROWS = 40
 PLACES = {"first": [0], "last": [ROWS - 1], "unprobed": [2], "most": [i for i in range(ROWS) if i % 13 != 2]}
@@ -386,3 +386,52 @@ def test_the_commands_take_a_cache_with_odd_samples(tmp_path):
     assert [entry["count"] for entry in summary["fields"]["1"]["classes"]] == [5, 4]
     assert "2 irregular samples" in cli("inspect", tmp_path / "cache").output
     assert cli("preview", tmp_path / "cache", "-n", 11, "-o", tmp_path / "sheet.png").exit_code == 0
+
+
+def test_an_image_of_every_mode_among_others(tmp_path):
+    expected = [picture(index) for index in range(30)]
+    for mode in Image.MODES:
+        size = len(Image.new(mode, (8, 3)).tobytes())
+        expected.append(Image.frombytes(mode, (8, 3), bytes(range(size))))
+    expected.append(picture(0, "P").convert("PA"))
+    assert_same(samples(cachecomp.build(expected, tmp_path)), expected)
+
+
+def test_a_long_list_of_pairs_takes_one_field(tmp_path):
+    expected = [{"offsets": [(index, j) for j in range(512)]} for index in range(4)]
+    assert_serves_each(cachecomp.build(expected, tmp_path), expected)
+    assert list(manifest_of(tmp_path)["fields"]) == ["offsets"]
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 1, "worker_type": "process"}])
+def test_single_samples_may_be_none(tmp_path, options):
+    expected = [None if index % 4 == 0 else (torch.ones(2), index) for index in range(9)]
+    loader = cachecomp.DataLoader(cachecomp.build(expected, tmp_path), None, **options)
+    assert_same(list(loader), list(data.DataLoader(expected, None)))
+
+
+def test_a_cached_method_may_give_odd_results(tmp_path):
+    class Retrying(data.Dataset):
+        def __len__(self):
+            return 12
+
+        @cachecomp.cached
+        def load(self, index):
+            return None if index in (0, 7) else (picture(index, "P" if index == 3 else "RGB"), index)
+
+        def __getitem__(self, index):
+            return self.load(index) or self[index + 1]
+
+    assert_same(samples(cachecomp.build(Retrying(), tmp_path)), samples(Retrying()))
+
+
+def test_a_stream_with_a_random_transform_may_begin_with_none(tmp_path):
+    class Flipped(Stream):
+        transform = None
+
+        def __iter__(self):
+            return (pair and (self.transform(pair[0]), pair[1]) for pair in self.values)
+
+    dataset = Flipped([None, (picture(1), 1), (picture(2, "P"), 2), None, (picture(4), 4)])
+    dataset.transform = T.Compose([T.RandomHorizontalFlip(1), T.ToTensor()])
+    assert_serves_each(cachecomp.build(dataset, tmp_path), list(dataset))

@@ -101,7 +101,7 @@ class MapStyleSource(_DatasetSource):
 
     def _open(self) -> None:
         self.indexed = {"": _Samples(self._reader, self._identity.digests["dataset"])}
-        example = fullest(self._examples()) if self._split.example is None else self._split.example
+        example = fullest(self._split.examples or self._examples())
         self.schema = infer_schema(example, self._split)
 
     def _examples(self) -> list[Any]:

@@ -41,7 +41,7 @@ class SplitDataset(NamedTuple):
     reader: DatasetReader
     pipelines: Sequence[Pipeline] = ()
     nesting: Nesting | None = None
-    example: Any = None  # A sample of the reader's, if one was read.
+    examples: Sequence[Any] = ()  # The reader's samples that were read.
     taken_out: Sequence[Any] = ()
     unsplit_because: str | None = None
 
@@ -97,12 +97,12 @@ class Splitter:
             examples = [self._check(expecting, read, seed) for seed, read in enumerate(reads)]
             taken_out = [transform for group in traced.substitution.transforms for transform in group]
             reader = DatasetReader(self._dataset, expecting)
-            yield SplitDataset(reader, _pipelines(expecting), graph.nesting, examples[graphs.index(graph)], taken_out)
+            yield SplitDataset(reader, _pipelines(expecting), graph.nesting, examples, taken_out)
 
     def _readable(self, count: int) -> list[Read]:
         """Functions that each read one of some evenly spread samples. An iterable has only its first."""
         if self._iterable:
-            return [lambda samples: next(iter(samples))]
+            return [_first_of_stream]
         length = len(self._dataset)
         spread = np.unique(np.linspace(0, length - 1, count, dtype=int)).tolist()
         reads: list[Read] = list(filter(self._gives_a_sample, map(operator.itemgetter, spread)))
@@ -153,6 +153,11 @@ def _finished(traced: TracedDataset, sample: Any) -> Any:
     for use in traced.graph.uses:
         sample = _pipeline(traced, use).apply([_callable(traced, use)], sample)
     return sample if traced.graph.nesting is None else nest(traced.graph.nesting, sample)
+
+
+def _first_of_stream(samples: Any) -> Any:
+    """An iterable's first sample that is not None."""
+    return next(sample for sample in itertools.islice(samples, _MOST_TRIED) if sample is not None)
 
 
 def _traced_run(traced: TracedDataset, read: Read) -> tuple[Trace, Any]:

@@ -20,7 +20,7 @@ def parts_of(value: Any) -> tuple[CompositeType, dict[str, Any]] | None:
         if kind == "BoundingBoxes":
             parts |= {"format": value.format.name, "clamping_mode": value.clamping_mode}
         return kind, parts
-    if hasattr(value, "getpalette") and value.mode == "P":
+    if hasattr(value, "getpalette") and value.mode in ("P", "PA"):
         mode = value.palette.mode if value.palette else "RGB"
         palette = bytes(value.getpalette(mode) or ())
         parts = {"data": np.asarray(value), "palette": palette, "mode": mode, "info": pack_image_info(value)}
@@ -43,7 +43,7 @@ def from_parts(kind: CompositeType, parts: Mapping[str, Any]) -> Any:
 
 
 def _palette_image(parts: Mapping[str, Any]) -> Any:
-    """Rebuild a PIL image of mode P. Format version 1 has `transparency`, in a list, for `mode` and `info`."""
+    """Rebuild a PIL image of mode P or PA. Format version 1 has `transparency`, in a list, for `mode` and `info`."""
     from PIL import Image
 
     image = Image.fromarray(parts["data"])

@@ -9,6 +9,7 @@ from cachecomp.store.packing import UNSTORABLE
 from cachecomp.store.structure import Group, flatten_sample, open_container, unflatten_sample
 
 _USUAL_SHARE = 0.75  # A container whose members vary more often than this allows is packed whole.
+_MOST_FIELDS = 256  # Of one list, such as a tokenizer's padded offsets. A build has a file open for each field.
 
 
 def is_blank(value: Any) -> bool:
@@ -44,6 +45,8 @@ def _typical(values: Sequence[Any], is_root: bool = False) -> Any:
         return min(alike, key=_size)
     if form.type == "list" and not is_root and count < len(values):
         return None  # A list that varies at all is most likely one of any length.
+    if form.type == "list" and not is_root and len(flatten_sample(alike[0], "")[1]) > _MOST_FIELDS:
+        return None
     # The root keeps its members where it can, since only those have kernels.
     if count < _USUAL_SHARE * len(values) and not (is_root and form.type in ("dict", "tuple", "namedtuple")):
         return None

@@ -153,6 +153,8 @@ def _pil_decoder(given_mode: str | None) -> Callable[[NDArray[Any]], Any]:
             return Image.fromarray(planes[0])
         if channels == 1:
             return Image.frombytes(mode, (width, height), planes.astype(ImageMode.getmode(mode).typestr).tobytes())
+        if mode == "LAB":  # Its arrays have signed colours, unlike its bands.
+            return Image.frombytes(mode, (width, height), planes.transpose(1, 2, 0).tobytes())
         if mode == "RGB" and height * width < 64 * 64:  # For a small image, one call to Pillow is twice as quick.
             return Image.frombytes(mode, (width, height), planes.swapaxes(0, 1).tobytes(), "raw", "RGB;L")
         return Image.merge(mode, [Image.frombuffer("L", (width, height), plane, "raw", "L", 0, 1) for plane in planes])

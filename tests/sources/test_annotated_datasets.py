@@ -45,6 +45,8 @@ def test_coco_detection_for_v2_transforms(tmp_path):
     coco = CocoDetection(*write_coco(tmp_path / "data", objects), transforms=steps)
     dataset = wrap_dataset_for_transforms_v2(coco, target_keys=("boxes", "labels", "masks", "image_id"))
     assert list(dataset[0][1]) == ["image_id"]
+    with pytest.raises(cachecomp.CacheError, match="not the masks"):
+        cachecomp.build(dataset, tmp_path / "shrunk", max_short_side=8)
     assert_serves_each(cachecomp.build(dataset, tmp_path / "cache"), samples(dataset))
 
 
