@@ -87,8 +87,10 @@ def place(request, tmp_path, node):
 @pytest.fixture
 def made(monkeypatch):
     """A function that tells how many rows builds have written, other than by linking, since it was last called."""
-    rows, add_row = [], ShardWriter.add_row
-    monkeypatch.setattr(ShardWriter, "add_row", lambda self, row: rows.append(self._path.name) or add_row(self, row))
+    rows, add = [], ShardWriter.add
+    monkeypatch.setattr(
+        ShardWriter, "add", lambda self, block: rows.extend([self._path.name] * len(block)) or add(self, block)
+    )
 
     def since():
         count = rows.count("0")  # Each sample is counted in its first field.
