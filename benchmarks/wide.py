@@ -85,7 +85,7 @@ class Cases:
 
     def built(self, dataset, **options):
         with contextlib.redirect_stderr(io.StringIO()):
-            return dataset, cachecomp.build(dataset, self.work / str(next(self.numbers)), version=1, **options)
+            return dataset, cachecomp.build(dataset, self.work / str(next(self.numbers)), **options)
 
     def folder(self, rows, side):
         if not (root := self.work / f"images-{side}").exists():
