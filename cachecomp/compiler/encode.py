@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -14,16 +14,19 @@ from cachecomp.compiler.recorder import Recorder, hooks
 from cachecomp.compiler.rows import Row, name_of
 from cachecomp.errors import BadSample, CacheError
 from cachecomp.sources.keys import index_key
-from cachecomp.sources.source import Encoded, GaveNone, Loaded, RowReader
+from cachecomp.sources.source import Encoded, EncodedRun, GaveNone, Loaded, RowReader
 from cachecomp.steps.aspect import leading_short_side, sliver_fault
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.remedies import FOR_STEP
 from cachecomp.steps.restore import restore
 from cachecomp.steps.step import Step
 from cachecomp.store.row_writer import RowWriter
+from cachecomp.store.structure import Layout
 
 if TYPE_CHECKING:
     from cachecomp.steps.rng_guard import RngGuard, StoredCode
+
+Result = TypeVar("Result")
 
 
 class LoadFailed(CacheError):
@@ -132,6 +135,19 @@ class SampleEncoder:
             guard, remake = self._guard(), functools.partial(self._remake, recorder)
             yield from GuardedRows(guard, make, remake, _content, self._remedy, run_again_every=1).of(items)
 
+    def rows_and_runs(self, items: Sequence[Any], layout: Layout) -> Iterator[Row | EncodedRun]:
+        """As `rows`, for an encoder without `own_code`. What the reader has split by the layout may come in runs."""
+        load = self.reader.read_runs(items, layout).__next__
+        done = 0
+        while done < len(items):
+            loaded = self._load(load, items[done], None)
+            if isinstance(loaded, EncodedRun):
+                done += len(loaded.keys)
+                yield loaded
+            else:
+                done += 1
+                yield self._row(loaded, items[done - 1], None)
+
     def row(self, item: Any, recorder: Recorder) -> Row:
         """Make one row."""
         (row,) = self.rows([item], recorder)
@@ -229,22 +245,20 @@ class SampleEncoder:
         load = self.reader.read(items).__next__
         of_reader = recorder if self._reader_has_own_code else None
         for item in items:
-            loaded = self._load(load, item, of_reader)
-            if type(loaded.value) is Encoded:
-                yield Row(loaded.key, item, loaded.value, loaded.warned)
-            else:
-                yield self._row(loaded, item, recorder)
+            yield self._row(self._load(load, item, of_reader), item, recorder)
 
     def _row(self, loaded: Loaded, item: Any, recorder: Recorder | None) -> Row:
-        """Run the cached steps on what the reader gave."""
+        """Run the cached steps on what the reader gave, unless it has done so itself."""
         value = loaded.value
+        if type(value) is Encoded:
+            return Row(loaded.key, item, value, loaded.warned)
         if fault := loaded.fault or sliver_fault(value, self._short_side):
             return self._skipped(item, loaded.key, fault)
         if self._calls:
             value = recorder.call(self.transform, value, item) if recorder else self.transform(value, item)
         return Row(loaded.key, item, value, loaded.warned)
 
-    def _load(self, load: Callable[[], Loaded], item: Any, recorder: Recorder | None) -> Loaded:
+    def _load(self, load: Callable[[], Result], item: Any, recorder: Recorder | None) -> Result:
         try:
             if recorder is None:
                 return load()

@@ -74,6 +74,8 @@ def run_task(job: Job, task: ShardTask, variables: Variables | None = None) -> S
         writer = RowWriter(job.template, list(map(open_shard, layout.leaves.values())), lambda: open_shard(PATCHES))
         if job.encoder.can_write_runs and not task.copies:
             written = _write_runs(job.encoder, task, recorder, writer)
+        elif job.encoder.reader.applies_steps and not task.copies:
+            written = _write_decoded(job.encoder, task, writer)
         else:
             written = _write_rows(job.encoder, task, recorder, writer)
         writer.flush()
@@ -138,6 +140,20 @@ def _write_rows(encoder: SampleEncoder, task: ShardTask, recorder: Recorder, wri
             else:
                 written.add(next(made), writer)
         next(made, None)  # The encoder makes its last checks as it ends.
+    return written
+
+
+def _write_decoded(encoder: SampleEncoder, task: ShardTask, writer: RowWriter) -> _Written:
+    """Write the rows of a reader that runs the cached steps itself, and so gives most of them in runs."""
+    written = _Written([], [], [], {})
+    for made in encoder.rows_and_runs(task.items, writer.layout):
+        if isinstance(made, Row):
+            written.add(made, writer)
+            continue
+        writer.add_columns(made.columns)
+        written.seen_keys.extend(made.keys)
+        written.keys.extend(made.keys)
+        written.warned.extend([False] * len(made.keys))
     return written
 
 

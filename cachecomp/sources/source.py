@@ -64,6 +64,13 @@ class Encoded(msgspec.Struct, frozen=True):
     arrays: list[NDArray[Any]]
 
 
+class EncodedRun(msgspec.Struct, frozen=True):
+    """Consecutive rows as they are stored. None of them is warned of."""
+
+    keys: list[bytes]
+    columns: Sequence[list[NDArray[Any]]]  # For each field of the layout, an array for each row.
+
+
 class GaveNone(BadSample):
     """A loader gave None for a file. That is a fault if it can be skipped or if a step follows, and else the value."""
 
@@ -100,6 +107,10 @@ class RowReader(Protocol):
 
     def read(self, partition: Sequence[Any]) -> Iterator[Loaded]:
         """Yield a row for each item. The user's code runs only as each row is asked for."""
+
+    def read_runs(self, partition: Sequence[Any], layout: Layout) -> Iterator[Loaded | EncodedRun]:
+        """As `read`, but consecutive rows that it has split by this layout may come together, which is quicker."""
+        return self.read(partition)
 
     def plain_dataset(self) -> Any:
         """The dataset, if each row is no more than `dataset[index]` under its `index_key`. Otherwise None."""

@@ -101,15 +101,26 @@ class RowWriter:
     def add_arrays(self, arrays: Sequence[NDArray[Any]], patch: bytes = b"") -> None:
         """Append a row that is split already, by the same layout."""
         for buffer, array in zip(self._buffers.values(), arrays):  # noqa: B905 (a keyword is slow)
-            if array.shape == buffer.shape:
-                buffer.rows.append(array.tobytes())
-            else:
-                buffer.add(array.shape, array.tobytes())
+            buffer.add(array.shape, array.tobytes())
         if patch or self._patches:
             self._add_patch(patch)
         self.rows += 1
         if not self.rows % self._rows_at_once:
             self.flush()
+
+    def add_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> None:
+        """Append regular rows that are split already: for each field, an array for each row."""
+        count = len(columns[0])
+        for buffer, arrays in zip(self._buffers.values(), columns, strict=True):
+            if [array.shape for array in arrays].count(buffer.shape) == count:
+                buffer.rows.extend(map(np.ndarray.tobytes, arrays))
+            else:
+                for array in arrays:
+                    buffer.add(array.shape, array.tobytes())
+        for _ in range(count if self._patches else 0):
+            self._add_patch(b"")
+        self.rows += count
+        self.flush()
 
     def flush(self) -> None:
         """Pass all waiting rows to the sinks."""

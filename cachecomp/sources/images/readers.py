@@ -13,12 +13,13 @@ import xxhash
 from numpy.typing import NDArray
 from PIL import Image
 
+from cachecomp import tuning
 from cachecomp.errors import BadSample
 from cachecomp.sources.files import content_key, in_bursts, read, stat_signature
 from cachecomp.sources.images.decode import Decoded, decode, decode_file
 from cachecomp.sources.images.fast_resize import ResizeCropFastPath
 from cachecomp.sources.images.pillow_setup import PillowSetup
-from cachecomp.sources.source import Encoded, GaveNone, Loaded, RowReader, as_bad_sample, is_bad_content
+from cachecomp.sources.source import Encoded, EncodedRun, GaveNone, Loaded, RowReader, as_bad_sample, is_bad_content
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.image_info import INFO, info_name
 from cachecomp.store.leaf import Leaf
@@ -53,6 +54,36 @@ class ImageDecoder(RowReader):
                 yield Loaded(None, self.key(path), fault=fault)
             else:
                 yield Loaded(self._value(decoded), key, decoded.rotated)
+
+    def read_runs(self, partition: Sequence[str], layout: Layout) -> Iterator[Loaded | EncodedRun]:
+        if self._fast_path is None or self._fast_path[1] != layout:
+            yield from self.read(partition)
+            return
+        fast_path = self._fast_path[0]
+        run, size = EncodedRun([], ([], [])), 0
+        for path, data in zip(partition, in_bursts(partition), strict=True):
+            other: Loaded | None = None
+            try:
+                decoded, key = self._decode(path, data)
+                if decoded.rotated or (pixels := fast_path(decoded.pixels)) is None:
+                    other = Loaded(self._value(decoded), key, decoded.rotated)
+            except BadSample as fault:
+                other = Loaded(None, self.key(path), fault=fault)
+            except Exception:
+                yield run  # So that the error is put down to the right file.
+                raise
+            if other is None:
+                assert pixels is not None
+                run.keys.append(key)
+                run.columns[0].append(pixels)
+                run.columns[1].append(_as_array(decoded.info))
+                size += pixels.size + len(decoded.info)
+            if other or size > tuning.PENDING_ROW_BYTES:
+                yield run
+                run, size = EncodedRun([], ([], [])), 0
+            if other:
+                yield other
+        yield run
 
     def with_steps(self, name: str, pipelines: Sequence[Pipeline], reference: Callable[[Any], Any]) -> RowReader:
         if self.mode not in ("RGB", "L") or len(pipelines) != 1:
