@@ -82,6 +82,12 @@ class SourceAttributes:
             return functools.wraps(value)(functools.partial(self._call, value))
         return value
 
+    def column(self, name: str) -> Any:
+        """Give what a Hugging Face dataset gives for the name of a column."""
+        if not self.has("column_names"):
+            raise TypeError(f"indices must be integers, not {name!r}")
+        return (self._view.select(self._kept[0]) if self._kept else self._view)[name]
+
     def has(self, name: str) -> bool:
         """Whether the dataset had an attribute of this name, or its class a public one."""
         return name in self._values or (not name.startswith("_") and hasattr(self._kind, name))

@@ -87,6 +87,8 @@ class Cache(Dataset[Sample]):
         if type(index) is not int:
             if isinstance(index, slice):
                 return self._batch(np.arange(*index.indices(len(self))))
+            if isinstance(index, str):
+                return self._attributes.column(index)
             if np.ndim(index):
                 return self._batch(self._indices(index))
             index = operator.index(index)

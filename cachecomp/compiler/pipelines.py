@@ -17,13 +17,18 @@ from cachecomp.store.structure import Group, MemberKey, member_node
 def cut_pipelines(source: Source, transform: Any, max_short_side: int | None) -> list[Pipeline]:
     """The source's pipelines, with the steps that the build adds to them, each cut."""
     schema = source.schema
+    if source.cached_methods and transform is not None:
+        raise CacheError("A dataset with a @cached method runs its own __getitem__ live. Apply `transform` there.")
+    if source.cached_methods and max_short_side:
+        raise CacheError(
+            "max_short_side would shrink what the @cached method gives, but not the masks or boxes that __getitem__ "
+            "adds. Resize the image in that method instead."
+        )
     if max_short_side and not schema.can_shrink:
         raise CacheError(
             "max_short_side would shrink the image but not the masks, boxes or other images beside it. "
             "Begin the dataset's pipeline with a v2.Resize of them all instead."
         )
-    if source.cached_methods and transform is not None:
-        raise CacheError("A dataset with a @cached method runs its own __getitem__ live. Apply `transform` there.")
     pipelines = list(schema.pipelines)
     for added in _added_pipelines(schema, transform):
         _append(pipelines, added)
@@ -43,7 +48,7 @@ def cut_pipelines(source: Source, transform: Any, max_short_side: int | None) ->
         origin = _with_stored_transforms(result[0].origin, source)
         live = [part for pipeline in result for part in (*pipeline.origin.transforms, *pipeline.origin.copies)]
         if not source.cached_methods and (settings := Settings(source.dataset, live)):
-            origin = dataclasses.replace(origin, checks=(settings.check,))
+            origin = dataclasses.replace(origin, checks=(*origin.checks, settings.check))
         result[0] = dataclasses.replace(result[0], origin=origin)
     return result
 

@@ -4,6 +4,7 @@ That checks the rows which look reusable, tries skipped ones again, and measures
 """
 
 import collections
+import dataclasses
 import statistics
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,6 +28,7 @@ from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints
 from cachecomp.sources.keys import Keys, as_keys, find
 from cachecomp.sources.source import Encoded
+from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.restore import restore
 from cachecomp.store.block import Block
 from cachecomp.store.layouts import is_blank, may_vary
@@ -99,7 +101,8 @@ def probe(snapshot: Snapshot) -> Probe:
         reusable = reusable.with_layout(template.layout)
         measured = Measurement(_as_stored(made.values, template)[0], made.items, made.seconds)
         if snapshot.options.try_live_steps and measured.items:
-            _try_live_steps(field.encoder, measured.items[0])
+            is_graph = snapshot.source.schema.nesting is not None
+            _try_live_steps(field.encoder, snapshot.pipelines if is_graph else encoder.pipelines, measured.items[0])
         fields[name] = FieldProbe(encoder, template, reusable, corrupt, faults, measured)
     return Probe(fields, wanted, changes if snapshot.previous else [], is_current, frozenset(recorder.dependencies))
 
@@ -229,11 +232,13 @@ def _as_stored(values: Sequence[Any], template: Template) -> tuple[list[Encoded]
     return rows, sum(bool(patch.size) for block in patches for patch in block.rows())
 
 
-def _try_live_steps(encoder: SampleEncoder, item: Any) -> None:
+def _try_live_steps(encoder: SampleEncoder, pipelines: Sequence[Pipeline], item: Any) -> None:
     """Run the live steps on one row, so that a mistake in them shows before hours of building."""
     (loaded,) = encoder.reader.read([item])
     value = encoder.transform(loaded.value, item)
-    for pipeline in encoder.pipelines:
+    for pipeline in pipelines:
+        if not pipeline.live:
+            value = pipeline.apply([], value)
         for step in pipeline.live:
             try:
                 value = pipeline.apply([restore(step)], value)
@@ -242,3 +247,4 @@ def _try_live_steps(encoder: SampleEncoder, item: Any) -> None:
                     f"The step {step} fails on {name_of(item)}: {error}. Check its arguments, and its place: "
                     "Normalize, for one, comes after ToTensor."
                 ) from error
+            pipeline = dataclasses.replace(pipeline, members=pipeline.outputs, results=())

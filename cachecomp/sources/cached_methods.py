@@ -68,16 +68,36 @@ def find_cached_methods(dataset: Any) -> list[StoredMethods]:
             if not hasattr(part, "__len__") or not hasattr(part, "__getitem__"):
                 raise CacheError(f"@cached needs a dataset with __len__ and __getitem__, unlike {type(part).__name__}.")
             note_unread(Part(part, [function.__name__ for function in methods.values()]))
-            loads = [types.MethodType(function, part) for function in methods.values()]
-            count = min(_count(load, len(part)) for load in loads)
-            counts_back = all(_counts_back(load, count) for load in loads)
-            parts.append(StoredMethods(part, tuple(methods), count, counts_back))
+            by_count: dict[int, dict[str, Callable[[int], Any]]] = {}
+            for name, function in methods.items():
+                load = types.MethodType(function, part)
+                _check_index(load, len(part))
+                by_count.setdefault(_count(load, len(part)), {})[name] = load
+            for count, loads in by_count.items():
+                counts_back = all(_counts_back(load, count) for load in loads.values())
+                parts.append(StoredMethods(part, tuple(loads), count, counts_back))
     return parts
 
 
 def _check_signature(function: types.FunctionType) -> None:
-    if function.__code__.co_argcount - len(function.__defaults__ or ()) > 2:
-        raise CacheError(f"@cached {function.__qualname__} must take an index alone, as load(self, index) does.")
+    code = function.__code__
+    takes_path = code.co_varnames[1].endswith(("path", "file", "name", "url"))  # `open(0)` would read standard input.
+    if takes_path or code.co_argcount - len(function.__defaults__ or ()) > 2:
+        raise _takes_no_index(function)
+
+
+def _check_index(load: Any, length: int) -> None:
+    """Refuse a method that takes ids or the like. One that fails on a single sample has met a bad file."""
+    errors = (_error_of(load, index) for index in {0, min(1, length - 1), length // 2, length - 1})
+    if all(isinstance(error, LookupError | TypeError | AttributeError) for error in errors):
+        raise _takes_no_index(load) from _error_of(load, 0)
+
+
+def _takes_no_index(function: Any) -> CacheError:
+    return CacheError(
+        f"@cached {function.__qualname__} must take an index alone, from 0 up, as load(self, index) does. Look up the "
+        "id or the path inside it."
+    )
 
 
 def _count(load: Callable[[int], Any], length: int) -> int:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from torch.utils import data
-from torchvision.datasets import ImageFolder
 
 from cachecomp import tuning
 from cachecomp.errors import CacheError
@@ -45,7 +44,7 @@ def from_dataset(dataset: Any, version: str | int | None) -> Source:
         raise CacheError(_EMPTY)
     if iterable:
         return _source_of(dataset, version, iterable)
-    if type(dataset) is ImageFolder and (source := imagefolder.from_object(dataset)):
+    if type(dataset).__module__ == "torchvision.datasets.folder" and (source := imagefolder.from_object(dataset)):
         return source  # No sample is read for it, so the search for generators can be spared.
     first_use = FirstUse(dataset)
     with first_use.keeping_generators():
@@ -90,6 +89,8 @@ class _DatasetSource(Source):
         return dataclasses.replace(self._identity, digests=digests)
 
     def fallback(self, reason: str) -> Source:
+        if self._reader.traced is None:
+            raise CacheError(f"The dataset cannot be stored, since {reason}. {self._reader.remedy}")
         return type(self)(self.dataset, self._version, self._splitter, reason)
 
     def metadata(self) -> dict[str, Any]:

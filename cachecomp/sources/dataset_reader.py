@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import operator
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,7 @@ class DatasetReader(RowReader):
         if isinstance(error, CacheError):
             raise error
         if self.traced and self._original_gives(index):
-            raise CannotSplit(f"it fails without its transform: {error!r}") from error
+            raise CannotSplit(fails_without(error)) from error
         if is_bad_content(error):
             return Loaded(None, index_key(index), fault=as_bad_sample(error))
         raise error
@@ -111,6 +112,12 @@ class DatasetReader(RowReader):
             raise
         except (TypeError, OverflowError):
             return None
+
+
+def fails_without(error: Exception) -> str:
+    """Say in a line why a dataset's traced copy failed where the dataset does not."""
+    first_line = textwrap.shorten(str(error), 80)
+    return f"it needs what its transform gives ({type(error).__name__}: {first_line})"
 
 
 def has_own_batches(dataset: Any) -> bool:

@@ -12,7 +12,6 @@ from typing import Any
 from cachecomp.sources.cached_methods import CachedMethodReader, LoadedResults
 from cachecomp.sources.dataset_reader import DatasetReader
 from cachecomp.sources.source import RowReader
-from cachecomp.sources.substitution import Substitution
 from cachecomp.sources.traced_dataset import TRACING_RULES, content
 from cachecomp.sources.wrapping import nested
 from cachecomp.steps import rng
@@ -72,7 +71,7 @@ class FirstUse:
             part = dataclasses.replace(first, dataset=copies.get(id(first.dataset), first.dataset))
             return CachedMethodReader(LoadedResults([part]))
         if traced:
-            substitution = Substitution(dataset, *TRACING_RULES[traced.rule])
+            substitution = TRACING_RULES[traced.rule].substitution(dataset)
             traced = dataclasses.replace(traced, original=dataset, substitution=substitution)
         return dataclasses.replace(reader, original=dataset, traced=traced)
 

@@ -62,9 +62,10 @@ def fullest(samples: Sequence[Any]) -> Any:
 
 
 def _are_alike(one: Pipeline, other: Pipeline) -> bool:
-    """Whether two pipelines have the same steps. Those of the user's own must be the same objects."""
-    calls = [[id(step.call) for step in pipeline.own_live_steps] for pipeline in (one, other)]
-    return one.live == other.live and calls[0] == calls[1] and not one.is_operations
+    """Whether two pipelines are uses of one transform, which an assignment would replace for both."""
+    return bool(one.origin.transforms) and list(map(id, one.origin.transforms)) == list(
+        map(id, other.origin.transforms)
+    )
 
 
 def input_of(value: Any) -> Input:

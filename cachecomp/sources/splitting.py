@@ -4,7 +4,6 @@ Tracing a few samples only proposes a split. Every sample is traced again as it 
 """
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import itertools
@@ -13,20 +12,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import ConcatDataset
 
-from cachecomp.sources.dataset_reader import DatasetReader
-from cachecomp.sources.substitution import Substitution
+from cachecomp.sources.dataset_reader import DatasetReader, fails_without
 from cachecomp.sources.traced_dataset import TRACING_RULES, TracedDataset, content, equal_inputs, is_library_step
-from cachecomp.sources.wrapping import is_one_shot
-from cachecomp.steps import rng
+from cachecomp.sources.wrapping import is_one_shot, nested
+from cachecomp.steps import albumentations, rng
 from cachecomp.steps.fingerprint import held_generators
 from cachecomp.steps.pipeline import Origin, Pipeline
 from cachecomp.steps.recognise import flatten
-from cachecomp.steps.restore import restore
-from cachecomp.steps.tracing.graph import Use, graph_of, operation_step, returned_by
+from cachecomp.steps.tracing.graph import graph_of, operation_step, returned_by
 from cachecomp.steps.tracing.trace import CannotSplit, Trace
-from cachecomp.steps.tracing.wrappers import tests_for_none
-from cachecomp.store.nesting import Nesting, nest
+from cachecomp.steps.tracing.wrappers import catches_errors, tests_for_none
+from cachecomp.store.nesting import Nesting
 
 Read = Callable[[Any], Any]  # Reads one sample of the dataset that it is given.
 _TRACED_SAMPLES = 5
@@ -61,17 +59,19 @@ class Splitter:
         return split._replace(unsplit_because=self._reason)
 
     def _all_splits(self) -> Iterator[SplitDataset]:
-        tried: list[list[list[int]]] = [[]]
-        for rule, (is_transform, opens) in enumerate(TRACING_RULES):
+        tried = []
+        for number, rule in enumerate(TRACING_RULES):
             try:
-                substitution = Substitution(self._dataset, is_transform, opens)
+                substitution = rule.substitution(self._dataset)
                 taken = [list(map(id, equal)) for equal in substitution.transforms]
-                if taken in tried:
+                if not substitution.has_callables:  # No other rule would find a transform either.
+                    return
+                if not taken or (taken, rule.unpacks) in tried:
                     continue
-                tried.append(taken)
+                tried.append((taken, rule.unpacks))
                 if self._iterable and is_one_shot(self._dataset):
                     raise CannotSplit("it can be read only once")
-                yield from self._splits_by(TracedDataset(self._dataset, rule, substitution))
+                yield from self._splits_by(TracedDataset(self._dataset, number, substitution))
             except CannotSplit as error:
                 self._reason = self._reason or str(error)
             except Exception as error:  # Such as a class that cannot be subclassed.
@@ -90,14 +90,20 @@ class Splitter:
             if not graph.uses:
                 raise CannotSplit("it does not apply them to its samples")
             given_none = {call.target for trace, _ in runs for call in trace.calls if _starts_with_none(call, trace)}
-            expecting = dataclasses.replace(traced, graph=graph, same=same, given_none=frozenset(given_none))
+            with rng.kept():
+                catches = catches_errors(lambda trace: trace.run(reads[0], traced.substitution.dataset))  # noqa: B023
+            expecting = dataclasses.replace(
+                traced, graph=graph, same=same, given_none=frozenset(given_none), catches_errors=catches
+            )
+            pipelines = _pipelines(expecting)
+            _require_independent(expecting, pipelines)
             targets = [use.target for use in graph.uses if isinstance(use.target, int)]
             if len(set(targets)) < len(targets):
                 reads = (self._readable(_CHECKED_IF_REPEATED) * _CHECKED_IF_REPEATED)[:_CHECKED_IF_REPEATED]
             examples = [self._check(expecting, read, seed) for seed, read in enumerate(reads)]
             taken_out = [transform for group in traced.substitution.transforms for transform in group]
             reader = DatasetReader(self._dataset, expecting)
-            yield SplitDataset(reader, _pipelines(expecting), graph.nesting, examples, taken_out)
+            yield SplitDataset(reader, _watching(pipelines, expecting), graph.nesting, examples, taken_out)
 
     def _readable(self, count: int) -> list[Read]:
         """Functions that each read one of some evenly spread samples. An iterable has only its first."""
@@ -116,7 +122,7 @@ class Splitter:
 
     @functools.cached_property
     def _generators(self) -> list[Any]:
-        transforms = Substitution(self._dataset, *TRACING_RULES[0]).transforms
+        transforms = TRACING_RULES[0].substitution(self._dataset).transforms
         return held_generators(transforms)
 
     def _check(self, traced: TracedDataset, read: Read, seed: int) -> Any:
@@ -132,7 +138,7 @@ class Splitter:
         try:
             stored = seeded(lambda: traced.sample(read))
             content(stored)  # It must be one that can be stored.
-            ours = content(seeded(lambda: _finished(traced, copy.deepcopy(stored))))
+            ours = content(seeded(lambda: traced.finished(stored)))
             theirs = content(seeded(lambda: read(self._dataset)))
             again = (content(seeded(lambda: read(self._dataset))) for _ in range(_REPEATS))
             if ours != theirs and any(other != theirs for other in again):
@@ -141,18 +147,45 @@ class Splitter:
         except CannotSplit:
             raise
         except Exception as error:
-            raise CannotSplit(f"it fails without its transform: {error!r}") from error
+            raise CannotSplit(fails_without(error)) from error
         if ours != theirs:
             raise CannotSplit("the parts do not give its samples")
         return stored
 
 
-def _finished(traced: TracedDataset, sample: Any) -> Any:
-    """Make a sample of its stored form, with the user's own transform objects."""
-    assert traced.graph is not None
-    for use in traced.graph.uses:
-        sample = _pipeline(traced, use).apply([_callable(traced, use)], sample)
-    return sample if traced.graph.nesting is None else nest(traced.graph.nesting, sample)
+def _require_independent(traced: TracedDataset, pipelines: Sequence[Pipeline]) -> None:
+    """Raise CannotSplit if one use of a transform depends on another in a way that no trace shows."""
+    used = [pipeline for pipeline in pipelines if pipeline.origin.transforms]
+    if any(pipeline.results and pipeline.live and pipeline.live[0].args.get("inplace") for pipeline in used):
+        raise CannotSplit("a transform changes in place an image that is used again")
+    transforms = [pipeline.origin.transforms[0] for pipeline in used]
+    merged = [id(pipeline.origin.transforms[0]) for pipeline in used if pipeline.origin.copies]
+    if len(set(merged)) < len(merged) and not any(isinstance(part, ConcatDataset) for part in nested(traced.original)):
+        raise CannotSplit("it applies equal transforms of several datasets to one sample")
+    states: list[Any] = []
+    for transform in {id(transform): transform for transform in transforms}.values():
+        if not albumentations.is_deterministic(transform):
+            own = [(id(generator), rng.get_state(generator)) for generator in held_generators(transform)]
+            if any(state == other and key != other_key for key, state in own for other_key, other in states):
+                raise CannotSplit("two of its transforms are seeded alike, and so draw alike")
+            states += own
+
+
+def _watching(pipelines: list[Pipeline], traced: TracedDataset) -> list[Pipeline]:
+    """Have the cache raise when a variable that decided the graph is changed."""
+    substitution = traced.substitution
+    names = substitution.code_names
+    decides_graph = substitution.opened or any(pipeline.is_operations for pipeline in pipelines)
+    substitution.bindings.keep((names.used | names.strings) - names.changed if decides_graph else frozenset())
+    wrappers = [getattr(part, "__dict__", {}).get("transform") for part in nested(traced.original)]
+    wrapper = next((one for one in wrappers if any(one is opened for opened in substitution.opened)), None)
+    checks = (substitution.bindings.check,) if substitution.bindings else ()
+    return [
+        dataclasses.replace(
+            pipeline, origin=dataclasses.replace(pipeline.origin, checks=() if place else checks, wrapper=wrapper)
+        )
+        for place, pipeline in enumerate(pipelines)
+    ]
 
 
 def _first_of_stream(samples: Any) -> Any:
@@ -170,7 +203,7 @@ def _traced_run(traced: TracedDataset, read: Read) -> tuple[Trace, Any]:
     def may_give_none(number: int) -> bool:
         return not all(map(is_library_step, flatten(transforms[number][0])))
 
-    trace = Trace()
+    trace = traced.new_trace()
     with rng.kept():
         before = [rng.get_state(generator) for generator in rng.global_generators()]
         try:
@@ -178,7 +211,7 @@ def _traced_run(traced: TracedDataset, read: Read) -> tuple[Trace, Any]:
         except CannotSplit:
             raise
         except Exception as error:
-            raise CannotSplit(f"it fails without its transform: {error!r}") from error
+            raise CannotSplit(fails_without(error)) from error
         if before != [rng.get_state(generator) for generator in rng.global_generators()]:
             raise CannotSplit("it draws random numbers itself")
         if any(map(may_give_none, range(len(transforms)))) and tests_for_none(run, trace, returned, may_give_none):
@@ -190,23 +223,12 @@ def _starts_with_none(call: Any, trace: Trace) -> bool:
     return bool(call.inputs[0].call < 0 and trace.inputs[call.inputs[0].number] is None)
 
 
-def _callable(traced: TracedDataset, use: Use) -> Any:
-    if isinstance(use.target, int):
-        return traced.substitution.transforms[use.target][0]
-    return restore(operation_step(use.target))
-
-
-def _pipeline(traced: TracedDataset, use: Use) -> Pipeline:
-    """A pipeline that is called as a use says, still without steps."""
-    return Pipeline(use.members, keywords=use.keywords, results=use.results, optional=traced.is_optional(use))
-
-
 def _pipelines(traced: TracedDataset) -> list[Pipeline]:
     """A pipeline for each use of a transform, and for each run of operations on one member."""
     assert traced.graph is not None
     pipelines: list[Pipeline] = []
     for use in traced.graph.uses:
-        pipeline = _pipeline(traced, use)
+        pipeline = traced.pipeline(use)
         if isinstance(use.target, int):
             transform, *copies = traced.substitution.transforms[use.target]
             steps = flatten(transform, len(use.members) or 1, use.keywords)

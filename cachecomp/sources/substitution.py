@@ -14,11 +14,12 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from cachecomp.steps.code_names import names_in
+from cachecomp.sources.bindings import Bindings
+from cachecomp.steps.code_names import CodeNames, names_in
 from cachecomp.steps.copies import blank_object
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.packages import release_of
-from cachecomp.steps.tracing.functions import names_only_called, variables_of, with_variables
+from cachecomp.steps.tracing.functions import names_only_called, variable_getter, variables_of, with_variables
 from cachecomp.steps.tracing.placeholder import Recorder, recording
 
 Rule = Callable[[Any, str], bool]  # Whether a callable of this name is taken for a transform.
@@ -31,8 +32,16 @@ _CONTAINERS = (dict, collections.OrderedDict, list, tuple)
 class Substitution:
     """The copy of a dataset, and the transforms that were taken out of it."""
 
-    def __init__(self, dataset: Any, is_transform: Rule, opens: Rule) -> None:
-        """A transform for which `opens` is true is replaced as a whole only if it holds no other."""
+    def __init__(self, dataset: Any, is_transform: Rule, opens: Rule, merges: bool = False) -> None:
+        """A transform for which `opens` is true is replaced as a whole only if it holds no other.
+
+        With `merges`, equal transforms of the same name share a recorder.
+        """
+        self.opened: list[Any] = []  # The transforms that were looked into.
+        self.bindings = Bindings()
+        self.code_names = CodeNames()  # Of the functions that were met.
+        self.has_callables = False
+        self._merges = merges
         self.transforms: list[list[Any]] = []  # For each recorder: equal transforms, as in concatenated datasets.
         self.names: list[set[str]] = []  # For each recorder: what it is called.
         self._is_transform, self._opens = is_transform, opens
@@ -45,6 +54,7 @@ class Substitution:
         """Give a value, or a copy of it with recorders inside, or a recorder."""
         if depth > _DEEPEST or isinstance(value, int | float | str | bytes | type | types.ModuleType | None):
             return value
+        self.has_callables |= callable(value) and not isinstance(value, types.BuiltinFunctionType)
         is_transform = id(value) in self._recorders or (callable(value) and self._is_transform(value, name))
         if is_transform and not self._opens(value, name):
             return self._recorder(value, name)
@@ -56,6 +66,8 @@ class Substitution:
             self._met += 1
         if is_transform and self._met == before:
             return self._recorder(value, name)
+        if is_transform:
+            self.opened.append(value)
         return self._done[id(value)][1]
 
     def _copy(self, value: Any, depth: int) -> Any:
@@ -78,7 +90,10 @@ class Substitution:
         pairs: Iterable[tuple[Any, Any]] = value.items() if isinstance(value, dict) else enumerate(value)
         if len(value) > _LONGEST and not (isinstance(value, list) and isinstance(value[0], Dataset)):
             return value
+        before = self._met
         changed = self._changed(pairs, depth)
+        for key in value if isinstance(value, dict) else ():
+            self.bindings.add_entry(value, key, key in changed and self._met > before)
         if not changed:
             return value
         if isinstance(value, dict):
@@ -91,33 +106,47 @@ class Substitution:
 
     def _function(self, function: types.FunctionType, depth: int) -> types.FunctionType:
         """Substitute a function's variables, and let its calls of numpy and torch take placeholders."""
-        names, called = names_in(function.__code__), names_only_called(function.__code__)
-
-        def substitute(name: str, value: Any) -> Any:
-            if name in called and (wrapper := recording(value)):
-                return wrapper
-            if name in names.changed and isinstance(value, dict | list | set):
-                return self._own_copy(value)
-            return self._visit(value, name, depth)
-
+        names = names_in(function.__code__)
+        self.code_names = self.code_names.joined(names)
         changed = {}
         for name, value in variables_of(function).items():
-            if isinstance(value, types.ModuleType) or (isinstance(value, type) and not release_of(value.__module__)):
-                is_library = isinstance(value, types.ModuleType) and release_of(value.__name__)
-                members = {key: vars(value)[key] for key in sorted(names.used) if key in vars(value)}
-                if is_library:
-                    members = {key: member for key, member in members.items() if key in called and recording(member)}
-                elif isinstance(value, type):  # Of settings. Methods are left alone, as they need their class.
-                    members = {key: member for key, member in members.items() if not hasattr(member, "__get__")}
-                new = {key: other for key, old in members.items() if (other := substitute(key, old)) is not old}
-                if new and name != "__class__":
-                    changed[name] = _Namespace(value, new)
-            elif (other := substitute(name, value)) is not value:
+            before = self._met
+            if (other := self._variable(name, value, function.__code__, depth)) is not value:
                 changed[name] = other
+            self.bindings.add(name, variable_getter(function, name, value), self._met > before)
         defaults = self._visit(function.__defaults__, "", depth)
         if not changed and defaults is function.__defaults__:
             return function
         return with_variables(function, changed, defaults)
+
+    def _variable(self, name: str, value: Any, code: types.CodeType, depth: int) -> Any:
+        """Substitute what some code knows by a name."""
+        if name in names_only_called(code) and (wrapper := recording(value)):
+            return wrapper
+        if name in names_in(code).changed and isinstance(value, dict | list | set):
+            return self._own_copy(value)
+        is_own_class = isinstance(value, type) and not release_of(value.__module__) and name != "__class__"
+        if (is_own_class or isinstance(value, types.ModuleType)) and depth <= _DEEPEST:
+            return self._namespace(value, code, depth)
+        return self._visit(value, name, depth)
+
+    def _namespace(self, value: Any, code: types.CodeType, depth: int) -> Any:
+        """Substitute the members that some code names, of a module or of a class of settings."""
+        is_library = isinstance(value, types.ModuleType) and release_of(value.__name__)
+        changed = {}
+        for name in sorted(names_in(code).used & vars(value).keys()):
+            member, before = vars(value)[name], self._met
+            if is_library:
+                is_submodule = isinstance(member, types.ModuleType) and member.__name__.startswith(f"{value.__name__}.")
+                if not (is_submodule or recording(member)):
+                    continue
+            elif isinstance(value, type) and hasattr(member, "__get__"):  # A method needs its class.
+                continue
+            if (other := self._variable(name, member, code, depth + 1)) is not member:
+                changed[name] = other
+            if not is_library:
+                self.bindings.add_entry(vars(value), name, self._met > before)
+        return _Namespace(value, changed) if changed else value
 
     def _object(self, value: Any, depth: int) -> Any:
         """Substitute an object's attributes and methods. The methods go in a subclass."""
@@ -127,6 +156,9 @@ class Substitution:
         self._done[id(value)] = value, value
         before = self._met
         changed = self._changed(attributes.items(), depth)
+        if not hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__"):  # A dataset may be used again, changed.
+            for name in attributes:
+                self.bindings.add_entry(attributes, name, name in changed and self._met > before)
         if self._met == before and release_of(kind.__module__):
             return value
         members = {}
@@ -166,7 +198,7 @@ class Substitution:
 
     def _recorder(self, transform: Any, name: str) -> Recorder:
         if id(transform) not in self._recorders:
-            number = self._number_of_equal(transform)
+            number = self._number_of_equal(transform, name) if self._merges else len(self.transforms)
             if number == len(self.transforms):
                 self.transforms.append([])
                 self.names.append(set())
@@ -177,9 +209,13 @@ class Substitution:
         self._met += 1
         return Recorder(number, transform)
 
-    def _number_of_equal(self, transform: Any) -> int:
+    def _number_of_equal(self, transform: Any, name: str) -> int:
         for number, (known, *_) in enumerate(self.transforms):
-            if type(known) is type(transform) and fingerprint(known) == fingerprint(transform):
+            if (
+                name in self.names[number]
+                and type(known) is type(transform)
+                and fingerprint(known) == fingerprint(transform)
+            ):
                 return number
         return len(self.transforms)
 

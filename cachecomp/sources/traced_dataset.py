@@ -1,8 +1,11 @@
 """A dataset whose samples are traced as they are read, so that what goes into its transforms can be stored."""
 
+import contextvars
+import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +13,14 @@ from PIL import Image
 
 from cachecomp.sources.source import sample_arrays
 from cachecomp.sources.substitution import Rule, Substitution
-from cachecomp.steps import albumentations
+from cachecomp.steps import albumentations, rng
 from cachecomp.steps.adapters.user import cached
+from cachecomp.steps.fingerprint import held_generators
+from cachecomp.steps.pipeline import Pipeline
 from cachecomp.steps.recognise import flatten, is_pipeline
+from cachecomp.steps.restore import restore
 from cachecomp.steps.step import Step
-from cachecomp.steps.tracing.graph import Graph, Use, graph_of, part_of, returned_by
+from cachecomp.steps.tracing.graph import Graph, Use, graph_of, operation_step, part_of, returned_by
 from cachecomp.steps.tracing.trace import CannotSplit, Trace
 from cachecomp.store.nesting import nest
 from cachecomp.store.structure import flatten_sample
@@ -60,15 +66,30 @@ def _is_wrapper(value: Any, name: str) -> bool:
     return not is_pipeline(value) and not isinstance(value, cached)
 
 
-# What to take for a transform, and which of those to look into. Each pair is tried where those before it fail.
-TRACING_RULES: Sequence[tuple[Rule, Rule]] = (
-    (_is_transform, _never),
-    (_is_transform, _is_wrapper),
-    (_may_be_transform, _never),
-    (_is_not_deterministic, _never),
-    (_is_not_for_targets, _never),
-    (_is_not_deterministic, _is_wrapper),
+class TracingRule(NamedTuple):
+    """One way to trace a dataset."""
+
+    is_transform: Rule
+    opens: Rule = _never  # Which transforms are looked into for others.
+    unpacks: bool = False
+    merges: bool = False
+
+    def substitution(self, dataset: Any) -> Substitution:
+        """Copy a dataset with recorders."""
+        return Substitution(dataset, self.is_transform, self.opens, self.merges)
+
+
+_RULES = (
+    TracingRule(_is_transform),
+    TracingRule(_is_transform, _is_wrapper),
+    TracingRule(_is_transform, unpacks=True),
+    TracingRule(_may_be_transform, unpacks=True),
+    TracingRule(_is_not_deterministic, unpacks=True),
+    TracingRule(_is_not_for_targets, unpacks=True),
+    TracingRule(_is_not_deterministic, _is_wrapper),
 )
+# Each is tried where those before it fail.
+TRACING_RULES = [rule._replace(merges=merges) for rule in _RULES for merges in (True, False)]
 
 
 @dataclass
@@ -81,13 +102,34 @@ class TracedDataset:
     graph: Graph | None = None
     same: tuple[tuple[int, int], ...] = ()  # The inputs that must equal an earlier one, as for `graph_of`.
     given_none: frozenset[Any] = frozenset()  # The transforms that the dataset calls on None too.
+    catches_errors: bool = False  # Whether it has another way for a sample on which a transform fails.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "substitution"}
+        return {name: value for name, value in vars(self).items() if name not in ("substitution", "_generators")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.substitution = Substitution(self.original, *TRACING_RULES[self.rule])
+        self.substitution = TRACING_RULES[self.rule].substitution(self.original)
+
+    def new_trace(self) -> Trace:
+        """Give a trace to read a sample with."""
+        return Trace(unpacks=TRACING_RULES[self.rule].unpacks)
+
+    def finished(self, stored: Any) -> Any:
+        """Make a sample of a copy of its stored form, with the user's own transform objects."""
+        assert self.graph is not None
+        sample = copy.deepcopy(stored)
+        for use in self.graph.uses:
+            if isinstance(use.target, int):
+                call = self.substitution.transforms[use.target][0]
+            else:
+                call = restore(operation_step(use.target))
+            sample = self.pipeline(use).apply([call], sample)
+        return sample if self.graph.nesting is None or sample is None else nest(self.graph.nesting, sample)
+
+    def pipeline(self, use: Use) -> Pipeline:
+        """Give a pipeline that is called as a use says, still without steps."""
+        return Pipeline(use.members, keywords=use.keywords, results=use.results, optional=self.is_optional(use))
 
     def stored_form(self) -> Any:
         """Give plain data that tells apart the ways in which one dataset can be split."""
@@ -103,13 +145,13 @@ class TracedDataset:
 
     def sample(self, read: Callable[[Any], Any]) -> Any:
         """Give the stored form of the sample that `read` takes from the dataset."""
-        trace = Trace()
+        trace = self.new_trace()
         output = trace.run(read, self.substitution.dataset)
         return output if output is END else self._stored(trace, output, False)
 
     def samples(self, read: Callable[[Any], Any]) -> list[Any]:
         """Give the stored form of each sample in the list that `read` takes from the dataset."""
-        trace = Trace()
+        trace = self.new_trace()
         return [self._stored(trace, output, True) for output in trace.run(read, self.substitution.dataset)]
 
     def _stored(self, trace: Trace, output: Any, is_one_of_many: bool) -> Any:
@@ -131,7 +173,20 @@ class TracedDataset:
             expected = tuple(use for use in expected if _has_member(stored, use.members[0]))
         if graph != (expected, self.graph.nesting):
             raise CannotSplit(_UNLIKE)
+        if self.catches_errors:
+            contextvars.Context().run(self._try_transforms, stored)  # Unseen by what watches the stored code.
         return stored
+
+    def _try_transforms(self, stored: Any) -> None:
+        with rng.kept(self._generators):
+            try:
+                self.finished(stored)
+            except Exception as error:
+                raise CannotSplit(f"it catches the {type(error).__name__} of its transform on some samples") from error
+
+    @functools.cached_property
+    def _generators(self) -> list[Any]:
+        return held_generators(self.substitution.transforms)
 
 
 def _has_member(sample: Any, key: Any) -> bool:

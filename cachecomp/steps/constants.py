@@ -25,6 +25,8 @@ def as_data(value: Any, input_number: Callable[[Any], int | None]) -> Any:
         return value
     if type(value) is float and math.isinf(value):
         return {"name": repr(value)}
+    if isinstance(value, torch.device) and value.type == "cpu":
+        return "cpu"
     if isinstance(value, np.dtype):
         value = value.type
     if id(value) in _NAMES:
@@ -37,7 +39,7 @@ def as_data(value: Any, input_number: Callable[[Any], int | None]) -> Any:
     if (is_tensor or type(value) is np.ndarray or isinstance(value, np.generic)) and _is_small(value):
         kind = "tensor" if is_tensor else "array" if isinstance(value, np.ndarray) else "scalar"
         return {kind: [as_data(part, input_number) for part in (value.tolist(), value.dtype)]}
-    raise TypeError(f"a {type(value).__name__} is no constant")
+    raise TypeError(type(value).__name__)
 
 
 def from_data(data: Any, inputs: Sequence[Any]) -> Any:
@@ -68,7 +70,13 @@ def from_data(data: Any, inputs: Sequence[Any]) -> Any:
 
 def is_constant(value: Any) -> bool:
     """Tell whether a value is a number, a text, a dtype or the like, which cannot change."""
-    return isinstance(value, int | float | str | slice | np.dtype | np.generic | None) or id(value) in _NAMES
+    return isinstance(value, int | float | str | slice | np.dtype | np.generic | None) or (
+        id(value) in _NAMES and not _is_tensor_type(value)
+    )
+
+
+def _is_tensor_type(value: Any) -> bool:
+    return any(value is getattr(torch, name) for name in _TENSOR_TYPES)
 
 
 def has_inputs(data: Any) -> bool:

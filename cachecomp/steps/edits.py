@@ -111,6 +111,8 @@ class EditTracker:
         if not chosen:
             return None
         first = chosen[0]
+        if first.origin.wrapper is not None and first.pipeline.primary:
+            return first.origin.wrapper
         if len(first.origin.transforms) == 1:
             return first.whole()
         self.current()

@@ -26,6 +26,7 @@ class Origin:
     copies: tuple[Any, ...] = ()  # Equal to the first of those, which runs in their place.
     stored: tuple[Any, ...] = ()  # Transforms that ran inside the dataset, as its rows were made.
     checks: tuple[Callable[[], None], ...] = ()  # Each raises if a setting of the dataset has been changed.
+    wrapper: Any = None  # The dataset's `transform`, if these are only parts of it.
 
     @staticmethod
     def of(transform: Any, copies: Sequence[Any] = ()) -> "Origin":
@@ -214,8 +215,8 @@ class Pipeline:
         """Return the pipeline that a manifest stores. The user's own steps have no code."""
         fields = msgspec.structs.asdict(record)
         try:
-            fields["cached"] = tuple(_from_records(record.cached))
-            fields["live"] = tuple(_from_records(record.live))
+            fields["cached"] = tuple(steps_from_records(record.cached))
+            fields["live"] = tuple(steps_from_records(record.live))
         except (KeyError, TypeError) as error:
             raise CacheError(f"The manifest holds a malformed step ({error!r}). Build the cache again.") from None
         return Pipeline(**fields)
@@ -229,13 +230,14 @@ def _to_records(steps: Sequence[Step]) -> list[dict[str, Any]]:
     return [{"name": step.name, "api": step.api, "args": _convert_nested(step.args, _to_records)} for step in steps]
 
 
-def _from_records(records: Sequence[dict[str, Any]]) -> list[Step]:
+def steps_from_records(records: Sequence[dict[str, Any]]) -> list[Step]:
+    """Return the steps that a manifest stores."""
     steps = []
     for record in records:
         name, api = record["name"], record["api"]
         if not isinstance(name, str) or not isinstance(api, str):
             raise TypeError(f"its name and library must be text, not {name!r} and {api!r}")
-        steps.append(Step(name, api, _convert_nested(record["args"], _from_records)))
+        steps.append(Step(name, api, _convert_nested(record["args"], steps_from_records)))
     return steps
 
 

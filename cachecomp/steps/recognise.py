@@ -116,6 +116,8 @@ class _Opener:
         views = [self._steps(branch) for branch in branches]
         if not all(any(not step.is_operation for step in view) for view in views):
             return None
+        if any(view[0].args.get("inplace") for view in views):
+            return None  # It changes the image for the other views too.
         # What all views begin with is done once, and so can be stored.
         shared = common_start(views, lambda step: step.is_deterministic)
         return [*self._steps(trunk), *shared, views_step([view[len(shared) :] for view in views], nesting)]

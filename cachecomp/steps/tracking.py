@@ -80,6 +80,11 @@ class TrackedPipeline:
 
     def replaced(self, transform: Any) -> "TrackedPipeline":
         """Return a copy whose live steps are those of `transform`, which must begin with the cached steps."""
+        if self.origin.wrapper is not None:
+            raise CacheError(
+                "This dataset's transform was traced together with its __getitem__, so it cannot be replaced. Change "
+                "the dataset, and build again."
+            )
         pipeline = self.pipeline.continued(self._flatten(transform), self._on_pil)
         return self._with(pipeline, Origin.of(transform))
 

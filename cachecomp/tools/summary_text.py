@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cachecomp.steps.step import Step
+from cachecomp.steps.pipeline import steps_from_records
 from cachecomp.text import counted, size_text
 from cachecomp.tools.names import printable
 
@@ -38,7 +38,7 @@ def _entry(heading: str, lines: Sequence[str]) -> Iterator[str]:
 
 
 def _step(plain: dict[str, Any]) -> str:
-    step = Step(plain["name"], plain["api"], plain["args"])
+    (step,) = steps_from_records([plain])
     return f"{step} (your own)" if step.is_user else str(step)
 
 

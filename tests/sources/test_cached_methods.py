@@ -132,6 +132,41 @@ def test_several_methods_and_datasets_with_a_bad_file(root, tmp_path):
     assert_same(samples(cache), expected)
 
 
+class Unaligned(data.Dataset):
+    def __init__(self, root):
+        self.files = sorted(root.glob("*/*.png"))
+        self.left, self.right = self.files[:3], self.files[3:]
+
+    def __len__(self):
+        return len(self.right)
+
+    @cachecomp.cached
+    def load_left(self, index):
+        return Image.open(self.left[index]).convert("RGB")
+
+    @cachecomp.cached
+    def load_right(self, index):
+        return Image.open(self.right[index]).convert("L"), index
+
+    def __getitem__(self, index):
+        return self.load_left(index % len(self.left)), self.load_right(index)
+
+
+def test_methods_of_different_lengths_are_both_stored_whole(root, tmp_path):
+    expected = samples(dataset := Unaligned(root))
+    with pytest.raises(cachecomp.CacheError, match="Resize the image in that method"):
+        cachecomp.build(dataset, tmp_path / "cache", max_short_side=8)
+    cache = cachecomp.build(dataset, tmp_path / "cache")
+    shutil.rmtree(root)
+    assert_same(samples(cache), expected)
+
+
+@pytest.mark.parametrize("load", [lambda self, key: {100: 1}[key], lambda self, path: path, lambda self, a, b: a])
+def test_a_method_that_takes_no_index_is_refused(root, tmp_path, load):
+    with pytest.raises(cachecomp.CacheError, match="must take an index alone"):
+        cachecomp.build(type("ById", (Batched,), {"load": cachecomp.cached(load)})(), tmp_path / "cache")
+
+
 class Batched(data.Dataset):
     def __len__(self):
         return 20

@@ -59,6 +59,15 @@ def test_albumentations_on_a_sample_that_is_only_an_image(tmp_path):
     assert_same_outcomes(cachecomp.build(dataset, tmp_path), dataset)
 
 
+def test_two_pipelines_that_are_kept_in_step_by_their_seed_are_refused(tmp_path):
+    def make(self, n):
+        return self.first(image=pixels(n, 9, 9))["image"], self.second(image=pixels(n + 1, 9, 9))["image"]
+
+    first, second = (A.Compose([A.HorizontalFlip()], seed=1) for _ in range(2))
+    with pytest.raises(cachecomp.CacheError, match="seeded alike"):
+        cachecomp.build(Made(make, first=first, second=second), tmp_path)
+
+
 def test_a_lambda_around_albumentations(photos, tmp_path):
     steps = A.Compose([A.Resize(16, 16), A.HorizontalFlip(), ToTensorV2()])
     dataset = ImageFolder(photos, lambda image: steps(image=np.array(image))["image"])
@@ -112,11 +121,12 @@ def test_hugging_faces_with_transform(table, tmp_path):
         del rows["image"]
         return rows
 
-    cache = cachecomp.build(dataset := table.with_transform(prepare), tmp_path)
+    cache = cachecomp.build(dataset := table.with_transform(prepare), tmp_path / "a")
     assert_same_outcomes(cache, dataset)
     assert "In Python" not in explained(cache)
-    assert manifest_of(tmp_path)["fields"]["pixel_values"]["shape"] == [3, 12, 12]
+    assert manifest_of(cache.path)["fields"]["pixel_values"]["shape"] == [3, 12, 12]
     assert (cache.features, cache.column_names) == (dataset.features, dataset.column_names)
+    assert list(cachecomp.build(table, tmp_path / "plain")["label"]) == list(range(20))
     with pytest.raises(cachecomp.CacheError, match="set_transform"):
         cache.set_transform(dict)
 

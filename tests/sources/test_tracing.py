@@ -1,6 +1,8 @@
 """What a dataset does with its transforms is traced: the split is exact and stays random, or is not made."""
 
+import copy
 import itertools
+import pickle
 import random
 import types
 
@@ -16,7 +18,7 @@ from torchvision.transforms import v2
 
 import cachecomp
 from tests.sources.test_dataset import Made, photo, pixels
-from tests.support import EVAL, MEAN, TRAIN, assert_same, assert_serves, manifest_of, samples, write_manifest
+from tests.support import EVAL, MEAN, TRAIN, assert_same, assert_serves, cli, manifest_of, samples, write_manifest
 
 FLIP = T.Compose([T.Resize(12), T.RandomHorizontalFlip(), T.ToTensor()])
 UNFLIPPED = T.Compose([T.Resize(12), T.ToTensor()])
@@ -59,6 +61,11 @@ def divided_in_place(image):
     return image
 
 
+def relabelled(mask):
+    mask[mask > 1] = 1
+    return mask
+
+
 ON_WHOLE_BATCHES = [
     lambda x: x.float(),
     lambda x: x.double(),
@@ -75,6 +82,7 @@ ON_WHOLE_BATCHES = [
     lambda x: x[None, ..., ::2],
     lambda x: torch.flip(x, [-1]),
     lambda x: x.mul(2).add_(1),
+    lambda x: x.to(torch.device("cpu")),
 ]
 PER_SAMPLE = [
     lambda x: torch.from_numpy(np.transpose(x.numpy()).copy()),
@@ -82,6 +90,9 @@ PER_SAMPLE = [
     lambda x: torch.FloatTensor(np.asarray(x, dtype="float32")),
     lambda x: torch.stack([x, x + 1]),
     lambda x: divided_in_place(x.double()),
+    lambda x: relabelled(x.clone()),
+    lambda x: torch.nn.functional.one_hot((x > 0).long(), 2),
+    lambda x: torch.as_tensor(np.float32(x.numpy()).T.copy()),
 ]
 
 
@@ -122,6 +133,21 @@ def changes_its_input_afterwards(self, n):
     return result, n
 
 
+def unpacks(self, n):
+    first, second = self.transform(photo(n))
+    return first, n, second
+
+
+def fills_its_own_record(self, n):
+    record = self.records[n]
+    record["image"] = self.transform(photo(record["n"]))
+    return record
+
+
+def mirrors(pixels):
+    return np.ascontiguousarray(pixels[:, :: random.choice([1, -1])])
+
+
 class Settings:
     steps = FLIP
 
@@ -141,6 +167,13 @@ FORMS = {
     "a key of the result": Made(keeps_one_key, transform=V2_FLIP),
     "a dropped result": Made(lambda self, n: self.transforms(photo(n), n)[0], transforms=V2_FLIP),
     "unpacked views": Made(lambda self, n: (*self.transform(photo(n)), n), transform=lambda x: (FLIP(x), FLIP(x))),
+    "views of a wrapper that draws": Made(unpacks, transform=lambda x: (random.choice([FLIP, UNFLIPPED])(x), FLIP(x))),
+    "ToTensor made on the spot": Made(
+        lambda self, n: T.ToTensor()(self.transform(pixels(n, 4, 4, 3))), transform=mirrors
+    ),
+    "functions of torchvision's and Pillow's": Made(
+        lambda self, n: T.functional.to_tensor(Image.fromarray(self.transform(pixels(n, 4, 4, 3)))), transform=mirrors
+    ),
     "two stages": Made(two_stages, transform=FLIP, finish=T.Normalize(MEAN, MEAN)),
     "a global": Made(lambda self, n: (FLIP(photo(n)), n)),
     "a class of settings": Made(lambda self, n: (Settings.steps(photo(n)), n)),
@@ -241,6 +274,111 @@ def test_a_look_at_one_samples_result_ends_the_split(tmp_path, look):
     with pytest.raises(cachecomp.CacheError, match=r"@cachecomp\.cached.*could not be taken out") as refusal:
         cachecomp.build(Made(make, transform=TRAIN), tmp_path / "b")
     assert len(str(refusal.value)) < 600
+
+
+def test_a_transform_that_is_called_for_its_effect_is_not_dropped(tmp_path):
+    def erased(image):
+        erase(tensor := UNFLIPPED(image))
+        return tensor
+
+    erase = T.RandomErasing(0.02, inplace=True)
+    with pytest.raises(cachecomp.CacheError, match="does not use what one of its transforms gives"):
+        cachecomp.build(Made(lambda self, n: erased(photo(n))), tmp_path)
+    erase = T.RandomErasing(1, inplace=True)
+    cache = cachecomp.build([photo(0)], tmp_path, transform=erased)
+    assert len(distinct(cache[0] for _ in range(20))) > 5
+
+
+def test_an_error_of_the_transform_that_the_code_catches(tmp_path):
+    def make(self, n):
+        try:
+            return self.transform(photo(n).resize((4, 4)) if n == self.small else photo(n))
+        except ValueError:
+            return torch.zeros(3, 9, 9)
+
+    crop = T.Compose([T.RandomCrop(9), T.ToTensor()])
+    cache = cachecomp.build(Made(make, transform=crop, small=None), tmp_path / "a")
+    assert len(cache[[3] * 9].unique(dim=0)) > 5
+    with pytest.raises(cachecomp.CacheError, match="catches the ValueError of its transform"):
+        cachecomp.build(Made(make, transform=crop, small=7), tmp_path / "b")
+
+    def forgiving(image):
+        try:
+            return crop(image)
+        except ValueError:
+            return torch.zeros(3, 9, 9)
+
+    assert not cachecomp.build([photo(0).resize((4, 4))], tmp_path / "c", transform=forgiving)[0].any()
+
+
+def test_a_key_that_a_transform_seldom_adds_is_not_lost(tmp_path):
+    def flag(image):
+        return {"image": image, "flag": True} if random.random() < 0.001 else {"image": image}
+
+    def make(self, n):
+        result = self.transform(image=pixels(n, 2, 2))
+        return result["image"], result.get("flag", False)
+
+    with pytest.raises(cachecomp.CacheError, match="'flag'"):
+        cachecomp.build(Made(make, transform=flag), tmp_path)
+
+
+def test_a_record_that_the_dataset_fills_and_returns(tmp_path):
+    dataset = Made(fills_its_own_record, transform=FLIP, records=[{"n": n} for n in range(20)])
+    cache = cachecomp.build(dataset, tmp_path)
+    assert len(distinct(cache[3] for _ in range(40))) == 2
+    assert len(pickle.loads(pickle.dumps(dataset.records))) == 20
+
+
+def test_an_equal_pipeline_for_the_mask_is_its_own(tmp_path):
+    def make(self, n):
+        return self.transform(photo(n)), self.target_transform(photo(n + 1))
+
+    dataset = Made(make, transform=copy.deepcopy(UNFLIPPED), target_transform=copy.deepcopy(UNFLIPPED))
+    cache = cachecomp.build(dataset, tmp_path)
+    assert cache.target_transform is dataset.target_transform
+    cache.transform = dataset.transform = T.Compose([*UNFLIPPED.transforms, T.Normalize(MEAN, MEAN)])
+    assert_serves(cache, dataset)
+
+
+def test_a_variable_that_decided_the_graph_cannot_change_unnoticed(tmp_path):
+    options, steps = types.SimpleNamespace(factor=2, epoch=0), {"train": FLIP}
+    cache = cachecomp.build(Made(lambda self, n: steps["train"](photo(n)) * options.factor), tmp_path)
+    options.epoch, steps["train"] = 1, copy.deepcopy(FLIP)
+    assert cache[0].max() > 1
+    for holder, name, value in ((vars(options), "factor", 3), (steps, "train", UNFLIPPED)):
+        before, holder[name] = holder[name], value
+        with pytest.raises(cachecomp.CacheError, match=f"`{name}`, which the dataset reads"):
+            cache[0]
+        holder[name] = before
+
+
+def test_a_wrapper_that_is_traced_with_the_dataset_cannot_change_unnoticed(tmp_path):
+    dataset = Made(unpacks, transform=(crops := Crops(FLIP)))
+    cache = cachecomp.build(dataset, tmp_path)
+    assert cache.transform is crops and "In Python" not in explained(cache)
+    with pytest.raises(cachecomp.CacheError, match="cannot be replaced"):
+        cache.transform = Crops(UNFLIPPED)
+    crops.steps = UNFLIPPED
+    with pytest.raises(cachecomp.CacheError, match="`steps`"):
+        cache[0]
+
+
+def stacked_views():
+    return FORMS["stacked views"]
+
+
+def test_a_recipe_with_views_builds_and_is_inspected(tmp_path):
+    (tmp_path / "own_views.py").write_text("from tests.sources.test_tracing import stacked_views, wrapped_views")
+    splits = "".join(f"  {name}: {{dataset: 'own_views:{name}_views'}}\n" for name in ("stacked", "wrapped"))
+    (tmp_path / "views.yaml").write_text(f"output: cache\nsplits:\n{splits}")
+    assert cachecomp.build(tmp_path / "views.yaml")["stacked"][0].shape == (2, 3, 12, 12)
+    assert "2 views through RandomHorizontalFlip, ToTensor" in cli("inspect", tmp_path / "cache/wrapped").output
+    assert cli("preview", tmp_path / "cache/wrapped", "-o", tmp_path / "a.png").exit_code == 0
+
+
+def wrapped_views():
+    return Made(lambda self, n: (self.transform(photo(n)), n), transform=TWO_CROPS)
 
 
 def test_a_retry_on_none_is_not_dropped(tmp_path):
@@ -375,13 +513,15 @@ class Cycling(Preset):
         return self.transforms(image) * next(self.factors)
 
 
-GENERATOR = np.random.default_rng(0)
+GENERATOR, COIN = np.random.default_rng(0), torch.tensor(0.5)
 KEPT = {
     "a counter": Alternating(UNFLIPPED),
     "an iterator": Cycling(UNFLIPPED),
     "a draw": lambda image: UNFLIPPED(image) * (random.random() < 0.5),
     "a generator of its own": lambda image: UNFLIPPED(image) * int(GENERATOR.integers(2)),
     "a fresh generator": lambda image: UNFLIPPED(image) * int(np.random.default_rng().integers(2)),
+    "a draw from a tensor": lambda image: (FLIP if COIN.bernoulli() else UNFLIPPED)(image),
+    "a draw from a new tensor": lambda image: UNFLIPPED(image) * torch.tensor(0.5).bernoulli(),
     "a choice": lambda image: random.choice([UNFLIPPED, FLIP])(image),
 }
 

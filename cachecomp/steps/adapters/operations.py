@@ -19,20 +19,24 @@ def _names(module: str, words: str) -> set[str]:
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 IN_PLACE = _names("", "add_ sub_ mul_ div_ clamp_ clip_ squeeze_ unsqueeze_") | {f"operator.i{op}" for op in ARITHMETIC}
+IN_PLACE |= {"operator.setitem"}
 # These work on each number by itself, with the same bits wherever in a batch it is.
 ELEMENTWISE = _names("", "float double half bfloat16 long int short byte bool to type clone contiguous detach")
 ELEMENTWISE |= _names("", "add sub mul div abs clamp clip round add_ sub_ mul_ div_ clamp_ clip_")
 ELEMENTWISE |= _names("torch", "as_tensor tensor abs clamp clip round")
 ELEMENTWISE |= _names("operator", "add sub mul truediv iadd isub imul itruediv neg invert " + " ".join(COMPARISONS))
 # These only move numbers about.
-REARRANGING = _names("", "permute transpose movedim moveaxis swapaxes t squeeze unsqueeze flatten reshape view ravel")
+REARRANGING = _names("", "permute transpose movedim moveaxis swapaxes t T squeeze unsqueeze flatten reshape view ravel")
 REARRANGING |= _names("", "expand repeat flip") | {"operator.getitem"}
 REARRANGING |= _names("torch", "permute transpose movedim moveaxis swapaxes squeeze unsqueeze flatten reshape flip")
-OPERATIONS = ELEMENTWISE | REARRANGING | IN_PLACE | {"identity"} | {f"operator.{op}" for op in ARITHMETIC}
+OPERATIONS = ELEMENTWISE | REARRANGING | IN_PLACE | {"identity", "unpack"} | {f"operator.{op}" for op in ARITHMETIC}
 OPERATIONS |= _names("", "astype numpy cpu copy tolist item convert mean sum argmax")
 OPERATIONS |= _names("torch", "from_numpy Tensor FloatTensor LongTensor stack cat concat where mean sum argmax")
 OPERATIONS |= _names("numpy", "array asarray ascontiguousarray copy transpose moveaxis swapaxes rollaxis expand_dims")
 OPERATIONS |= _names("numpy", "squeeze reshape ravel flip repeat stack concatenate clip where mean sum argmax")
+OPERATIONS |= _names("numpy", "add subtract multiply divide float32 float64 int64 uint8")
+OPERATIONS |= _names("torchvision.transforms.functional", "to_tensor pil_to_tensor to_pil_image normalize")
+OPERATIONS |= {"PIL.Image.fromarray", "torch.nn.functional.one_hot"}
 
 
 class Operation:
@@ -61,11 +65,31 @@ class Operation:
         return Operation, (self.step,)
 
 
+def _set_item(container: Any, key: Any, value: Any) -> Any:
+    container[key] = value
+    return container
+
+
+def _unpack(values: Any, count: int) -> tuple[Any, ...]:
+    unpacked = tuple(values)
+    if len(unpacked) != count:
+        raise ValueError(f"The dataset unpacks {count} values, but its transform gave {len(unpacked)}.")
+    return unpacked
+
+
+_OWN: dict[str, Callable[..., Any]] = {
+    "identity": lambda value: value,
+    "T": lambda value: value.T,
+    "operator.setitem": _set_item,
+    "unpack": _unpack,
+}
+
+
 def _function(name: str) -> Callable[..., Any]:
     if name not in OPERATIONS:
         raise KeyError(name)
-    if name == "identity":
-        return lambda value: value
+    if name in _OWN:
+        return _OWN[name]
     module, _, attribute = name.rpartition(".")
     if module:
         function: Callable[..., Any] = getattr(importlib.import_module(module), attribute)

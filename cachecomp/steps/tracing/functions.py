@@ -4,7 +4,7 @@ import contextlib
 import dis
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from cachecomp.steps.code_names import names_in
@@ -26,6 +26,21 @@ def variables_of(function: types.FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # The cell is empty.
             found[name] = cell.cell_contents
     return found
+
+
+def variable_getter(function: types.FunctionType, name: str, default: Any) -> Callable[[], Any]:
+    """A function that gives the present value of a global or an enclosing variable, or `default` once it is deleted."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if name not in cells:
+        return functools.partial(function.__globals__.get, name, default)
+
+    def contents() -> Any:
+        try:
+            return cells[name].cell_contents
+        except ValueError:
+            return default
+
+    return contents
 
 
 def with_variables(

@@ -66,7 +66,9 @@ def returned_by(trace: Trace, output: Any) -> Returned:
             values.append(Value(-1, len(trace.inputs) - 1))
         return len(values) - 1
 
-    return Returned(visit(output, 0), tuple(values))
+    returned = Returned(visit(output, 0), tuple(values))
+    _put_back_inputs(trace, output)
+    return returned
 
 
 def _has_placeholder(part: Any, depth: int) -> bool:
@@ -89,6 +91,26 @@ def needed_calls(calls: Sequence[Call], values: Sequence[Value]) -> list[int]:
     return sorted(needed)
 
 
+def require_all_needed(calls: Sequence[Call], values: Sequence[Value]) -> None:
+    """Raise CannotSplit for a transform whose result is not used. It would be called for what it does in place."""
+    needed = needed_calls(calls, values)
+    if any(isinstance(call.target, int) and number not in needed for number, call in enumerate(calls)):
+        raise CannotSplit("it does not use what one of its transforms gives")
+
+
+def _put_back_inputs(trace: Trace, output: Any, depth: int = 0) -> None:
+    """Replace each placeholder in an output by the value that it was made from. The dataset may hold on to it."""
+    if depth == _DEEPEST or type(output) not in (dict, list, tuple) or len(output) > _LONGEST:
+        return
+    for key, member in output.items() if type(output) is dict else enumerate(output):
+        if type(member) is not Placeholder:
+            _put_back_inputs(trace, member, depth + 1)
+        elif type(output) is not tuple and (value := value_of(member, trace)):
+            while value.call >= 0:
+                value = trace.calls[value.call].inputs[value.number]
+            output[key] = trace.inputs[value.number]
+
+
 class Storage(NamedTuple):
     """The stored form of one sample: a nesting whose keys are the numbers of the trace's inputs."""
 
@@ -102,6 +124,7 @@ def graph_of(calls: tuple[Call, ...], returned: Returned, same: tuple[tuple[int,
 
     `same` has pairs of an input and an earlier one that it equals. Such a value is stored once.
     """
+    require_all_needed(calls, returned.values)
     first = {Value(-1, later): Value(-1, earlier) for later, earlier in same}
     numbered = {
         number: calls[number]._replace(inputs=tuple(first.get(value, value) for value in calls[number].inputs))

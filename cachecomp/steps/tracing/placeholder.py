@@ -1,19 +1,21 @@
 """What traced code gets in place of a transform, and in place of its result."""
 
+import dis
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import msgspec
-import numpy as np
-import torch
 
+from cachecomp.steps import albumentations
 from cachecomp.steps.adapters.operations import ARITHMETIC, COMPARISONS, IN_PLACE, OPERATIONS
 from cachecomp.steps.constants import as_data
 from cachecomp.steps.rng_sources import has_seeded
-from cachecomp.steps.tracing.trace import Call, Trace, Value, current, end
+from cachecomp.steps.tracing.trace import Call, MadeUpError, Trace, Value, current, end, is_tracing
 
 _LOOKS = "it looks at what its transform gives"
+_V1 = "torchvision.transforms.transforms"
 _NEED_A_VALUE = "bool len iter next reversed contains hash int float complex index round str repr format bytes fspath"
 _NEED_A_VALUE += " setitem delitem setattr delattr call enter array dlpack copy deepcopy reduce_ex"
 
@@ -34,7 +36,22 @@ class Opaque:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        end(f"{_LOOKS} (its type)")  # `isinstance` asks for it.
+        if is_tracing():
+            end(f"{_LOOKS} (its type)")  # `isinstance` asks for it.
+        return type(self)
+
+
+class Constant(Opaque):
+    """Stands for an array that a wrapper holds. It may be an operation's argument, but none of its methods runs."""
+
+    __slots__ = ("_value",)
+    _value: Any
+
+    def __init__(self, value: Any) -> None:
+        object.__setattr__(self, "_value", value)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        end("it works on arrays of its own")
 
 
 class Placeholder(Opaque):
@@ -50,9 +67,31 @@ class Placeholder(Opaque):
         object.__setattr__(self, "_state", (current(), value, memory, memory.version))
 
     def __getattr__(self, name: str) -> Any:
-        if name not in OPERATIONS:
-            end(f"{_LOOKS} ({name})")
+        if not is_tracing():
+            raise AttributeError(name)
+        if name == "T":
+            return _record(name, self)
+        if name not in OPERATIONS or name in ("identity", "unpack"):
+            end(_LOOKS if name.startswith("_") else f"{_LOOKS} (.{name})")
         return functools.partial(_record, name, self)
+
+    def __iter__(self) -> Iterator["Placeholder"]:
+        """Record `a, b = result`. Only the caller's instruction tells that from a loop, whose length could vary."""
+        caller = sys._getframe(1)
+        operation, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+        if not current().unpacks or dis.opname[operation] != "UNPACK_SEQUENCE":
+            end(f"{_LOOKS} (its parts)")
+        parts = _record("unpack", self, count)
+        return iter([parts[place] for place in range(count)])
+
+    def __getitem__(self, key: Any) -> "Placeholder":
+        return _record("operator.getitem", self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _record("operator.setitem", self, key, value)
+
+    def __repr__(self) -> str:
+        return end(_LOOKS) if is_tracing() else "<what a transform gave while its dataset was traced>"
 
     def __array_function__(self, function: Any, types: Any, args: Any, named: Any) -> Any:
         return _record(f"numpy.{function.__name__}", *args, **named)
@@ -65,7 +104,8 @@ class Placeholder(Opaque):
 
 def _define_operators() -> None:
     def looks(name: str) -> Callable[..., Any]:
-        return lambda *args, **named: end(f"{_LOOKS} ({name})")
+        reason = f"{_LOOKS} ({name})" if name in ("len", "bool", "int", "float") else _LOOKS
+        return lambda *args, **named: end(reason)
 
     def forward(name: str) -> Callable[..., Any]:
         return lambda *args: _record(f"operator.{name}", *args)
@@ -76,7 +116,7 @@ def _define_operators() -> None:
     unrecorded = [f"{side}{name}" for name in ("and", "or", "xor", "matmul", "lshift", "rshift") for side in ("", "r")]
     for name in (*_NEED_A_VALUE.split(), *ARITHMETIC, *COMPARISONS, *unrecorded, "getitem", "abs", "pos", "divmod"):
         setattr(Opaque, f"__{name}__", looks(name))
-    for name in (*ARITHMETIC, *(f"i{name}" for name in ARITHMETIC), *COMPARISONS, "neg", "invert", "getitem"):
+    for name in (*ARITHMETIC, *(f"i{name}" for name in ARITHMETIC), *COMPARISONS, "neg", "invert"):
         setattr(Placeholder, f"__{name}__", forward(name))
     for name in ARITHMETIC:
         setattr(Placeholder, f"__r{name}__", reflected(name))
@@ -117,13 +157,14 @@ def _record(name: str, /, *args: Any, **named: Any) -> Placeholder:
         end(f"{_LOOKS} ({name})")
     try:
         arguments = {
-            "args": [as_data(value, input_number) for value in args],
-            "kwargs": {key: as_data(value, input_number) for key, value in named.items()},
+            "args": [as_data(_unwrapped(value), input_number) for value in args],
+            "kwargs": {key: as_data(_unwrapped(value), input_number) for key, value in named.items()},
         }
     except TypeError as error:
-        end(f"it passes what its transform gives to {name}, and {error}")
+        end(f"it combines what its transform gives with a {error}, which is no small constant")
     (result,) = current().add_call(Call((name, msgspec.json.encode(arguments)), tuple(map(_used, inputs))))
-    memory = inputs[0]._state[2]  # The result may be a view.
+    is_new = name.removeprefix("operator.") in (*ARITHMETIC, *COMPARISONS)
+    memory = _Memory() if is_new else inputs[0]._state[2]  # Any other result may be a view.
     if name not in IN_PLACE:
         return Placeholder(result, memory)
     if inputs[0] is not args[0]:
@@ -132,6 +173,10 @@ def _record(name: str, /, *args: Any, **named: Any) -> Placeholder:
     changed: Placeholder = inputs[0]
     Placeholder.__init__(changed, result, memory)
     return changed
+
+
+def _unwrapped(value: Any) -> Any:
+    return value._value if type(value) is Constant else value
 
 
 class Recorder:
@@ -149,6 +194,9 @@ class Recorder:
             end("it calls its transform with no argument, or both by position and by keyword")
         if has_seeded():
             end("it seeds the generator that its transform draws from")
+        if trace.raises:
+            trace.add_call(Call(self._number, ()))  # So that a loop of retries ends.
+            raise MadeUpError
         inputs, memories = [], []
         for value in given:
             if type(value) is Placeholder:
@@ -164,7 +212,8 @@ class Recorder:
         if trace.gives_none and trace.gives_none(self._number):
             results = [None] * len(results)
         if named:
-            return _Results(zip(named, results, strict=True))
+            kind = dict if albumentations.is_transform(self._transform) else _Results
+            return kind(zip(named, results, strict=True))
         return results[0] if len(results) == 1 else tuple(results)
 
     def __bool__(self) -> bool:
@@ -186,33 +235,56 @@ class _Results(dict[str, Any]):
     def __missing__(self, key: str) -> NoReturn:
         end(f"{_LOOKS} ({key!r})")
 
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or self.__missing__(str(key))
 
-def _functions() -> dict[int, str]:
-    modules = {"numpy": np, "torch": torch}
-    parts = [name.rpartition(".") for name in OPERATIONS]
-    return {id(getattr(modules[module], name)): f"{module}.{name}" for module, _, name in parts if module in modules}
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key]
 
 
-_FUNCTIONS = _functions()
+_FUNCTIONS = [name.rpartition(".") for name in sorted(OPERATIONS) if "." in name and not name.startswith("operator.")]
+
+
+def _operation_name(function: Any) -> str | None:
+    for module, _, name in _FUNCTIONS:
+        if vars(sys.modules.get(module, sys)).get(name) is function:
+            return f"{module}.{name}"
+    return None
 
 
 def recording(function: Any) -> Callable[..., Any] | None:
-    """Wrap one of numpy's or torch's operations so that it takes placeholders too. None for any other value.
+    """Wrap one of the libraries' operations so that it takes placeholders too. None for any other value.
 
     Traced code is given such wrappers, since `np.array` and `torch.from_numpy` have no hook for other types.
     """
     if function is type:
         return _type
-    name = _FUNCTIONS.get(id(function))
+    if not callable(function):
+        return None
+    if isinstance(function, type) and function.__qualname__ == "ToTensor" and function.__module__ == _V1:
+        return lambda: _ToTensor(function())
+    name = _operation_name(function)
     if name is None:
         return None
 
     def call(*args: Any, **named: Any) -> Any:
         if args and _holds_placeholder(args[0]):
             return _record(name, *args, **named)
-        return function(*args, **named)
+        return function(*map(_unwrapped, args), **named)
 
     return call
+
+
+class _ToTensor:
+    """What traced code gets for a `ToTensor()` that it makes on the spot."""
+
+    def __init__(self, transform: Any) -> None:
+        self._transform = transform
+
+    def __call__(self, image: Any) -> Any:
+        if type(image) is Placeholder:
+            return _record("torchvision.transforms.functional.to_tensor", image)
+        return self._transform(image)
 
 
 def _holds_placeholder(value: Any) -> bool:

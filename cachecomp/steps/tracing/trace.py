@@ -2,13 +2,13 @@
 
 import contextvars
 import copy
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from PIL import Image
 
 from cachecomp.errors import CacheError
 
@@ -21,6 +21,10 @@ class CannotSplit(CacheError):
 
 class _Ended(BaseException):
     """Unwinds the traced code, past its `except Exception`."""
+
+
+class MadeUpError(ValueError, RuntimeError):
+    """What a transform raises in a trace with `raises`."""
 
 
 class Value(NamedTuple):
@@ -50,6 +54,8 @@ class Trace:
     gives_none: Callable[[int], bool] | None = (
         None  # Which transforms are to give None, to see what the code does then.
     )
+    raises: bool = False  # Whether transforms raise, likewise.
+    unpacks: bool = False  # Whether `a, b = result` is recorded, rather than ending the trace.
     calls: list[Call] = field(default_factory=list)
     inputs: list[Any] = field(default_factory=list)  # The real values that went into transforms.
     ended_because: str | None = None
@@ -84,6 +90,11 @@ class Trace:
 _current: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
 
 
+def is_tracing() -> bool:
+    """Whether a trace is running on this thread."""
+    return _current.get() is not None
+
+
 def current() -> Trace:
     """The trace that is running on this thread."""
     if (trace := _current.get()) is None:
@@ -101,7 +112,7 @@ def end(reason: str) -> NoReturn:
 def _snapshot(value: Any) -> Any:
     if isinstance(value, int | float | str | bytes | None):
         return value
-    if isinstance(value, Image.Image):
+    if (pil := sys.modules.get("PIL.Image")) and isinstance(value, pil.Image):
         image = value.copy()
         image.format = value.format
         return image

@@ -15,10 +15,10 @@ import torch
 
 from cachecomp.steps.code_names import names_in
 from cachecomp.steps.constants import is_constant
-from cachecomp.steps.tracing.functions import imports, variables_of, with_variables
-from cachecomp.steps.tracing.graph import Returned, returned_by
-from cachecomp.steps.tracing.placeholder import Opaque, Placeholder, Recorder, placeholder_for, recording
-from cachecomp.steps.tracing.trace import Call, CannotSplit, Trace, current, end
+from cachecomp.steps.tracing.functions import imports, variable_getter, variables_of, with_variables
+from cachecomp.steps.tracing.graph import Returned, require_all_needed, returned_by
+from cachecomp.steps.tracing.placeholder import Constant, Opaque, Placeholder, Recorder, placeholder_for, recording
+from cachecomp.steps.tracing.trace import Call, CannotSplit, MadeUpError, Trace, current, end
 from cachecomp.store.nesting import Container, Nesting, as_container
 
 _PURE_BUILTINS = (bool, dict, enumerate, float, int, isinstance, len, list, map, max, min, range, reversed, tuple, zip)
@@ -43,6 +43,7 @@ def trace_wrapper(wrapper: Any, inputs: int, keywords: Sequence[str]) -> TracedW
     try:
         trace, isolation = Trace(), _Isolation()
         returned = returned_by(trace, trace.run(isolation.call, wrapper, inputs, keywords))
+        require_all_needed(trace.calls, returned.values)
     except Exception:
         return None
     if len(trace.inputs) != inputs:  # It returns values of its own.
@@ -51,15 +52,26 @@ def trace_wrapper(wrapper: Any, inputs: int, keywords: Sequence[str]) -> TracedW
     def run(with_none: Trace) -> Any:
         return with_none.run(_Isolation().call, wrapper, inputs, keywords)
 
+    if catches_errors(run):
+        return None
     ignores_none = not tests_for_none(run, trace, returned, lambda number: True)
     return TracedWrapper(trace.calls, returned, isolation.transforms, isolation.reads, ignores_none)
+
+
+def catches_errors(run: Callable[[Trace], Any]) -> bool:
+    """Whether traced code goes on when a transform raises an error."""
+    try:
+        run(Trace(raises=True))
+    except Exception as error:
+        return not isinstance(error, MadeUpError)
+    return True
 
 
 def tests_for_none(
     run: Callable[[Trace], Any], usual: Trace, returned: Returned, gives_none: Callable[[int], bool]
 ) -> bool:
     """Whether traced code takes another way when some transforms give None. A placeholder cannot see `is None`."""
-    trace = Trace(gives_none)
+    trace = Trace(gives_none, unpacks=usual.unpacks)
     try:
         output = run(trace)
     except CannotSplit:
@@ -116,7 +128,7 @@ class _Isolation:
             end("it may keep state")
         variables = variables_of(function)
         for name, value in variables.items():
-            self.reads.append((_variable_getter(function, name, value), value))
+            self.reads.append((variable_getter(function, name, value), value))
         stand_ins = {name: self._stand_in(value) for name, value in variables.items()}
         return with_variables(function, stand_ins, self._stand_in(function.__defaults__))
 
@@ -136,7 +148,7 @@ class _Isolation:
 
     def _stand_in(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | torch.Tensor):
-            return value.copy() if isinstance(value, np.ndarray) else value.clone()
+            return Constant(value)
         if isinstance(value, enum.Enum | range) or id(value) in _PURE:
             return value
         if isinstance(value, dict | torch.nn.ModuleDict) and len(value) <= _LONGEST:
@@ -147,11 +159,21 @@ class _Isolation:
         if is_constant(value):
             return value
         if operation := recording(value):
-            return operation
+            return functools.partial(_only_recorded, operation)
         if callable(value) and not isinstance(value, type):
             self.transforms.append(value)
             return Recorder(len(self.transforms) - 1, value, takes_values=False)
         return _Attributes(self, value)
+
+
+def _only_recorded(operation: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+    """Call an operation. If it makes a real array, hide that array's methods, which could draw numbers."""
+    result = operation(*args, **named)
+    if type(result) is Placeholder:
+        return result
+    if callable(result) and not isinstance(result, type):  # ToTensor().
+        return functools.partial(_only_recorded, result)
+    return Constant(result)
 
 
 class _Attributes(Opaque):
@@ -177,10 +199,3 @@ def _stored_attribute(holder: Any, name: str) -> Any:
             if name in parts:
                 return parts[name]
     return next((vars(kind)[name] for kind in type(holder).__mro__ if name in vars(kind)), _ABSENT)
-
-
-def _variable_getter(function: types.FunctionType, name: str, default: Any) -> Callable[[], Any]:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    if name in cells:
-        return functools.partial(getattr, cells[name], "cell_contents")
-    return functools.partial(function.__globals__.get, name, default)
