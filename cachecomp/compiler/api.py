@@ -24,7 +24,7 @@ from cachecomp.compiler.scan import scan
 from cachecomp.errors import CacheError
 from cachecomp.recipe.recipe import Recipe
 from cachecomp.recipe.sources import RecipeSources
-from cachecomp.sources.dataset import from_dataset
+from cachecomp.sources.datasets.source import from_dataset
 from cachecomp.sources.source import OnError, Source
 from cachecomp.steps import rng
 from cachecomp.store.location import location

@@ -15,8 +15,8 @@ from cachecomp.compiler.recorder import Recorder, hooks
 from cachecomp.compiler.rows import Row, are_near
 from cachecomp.steps.batching import BatchRunner
 from cachecomp.steps.pipeline import Pipeline
-from cachecomp.steps.remedies import FOR_STEP
-from cachecomp.steps.rng_guard import Finding, RngGuard
+from cachecomp.steps.randomness.guard import Finding, RngGuard
+from cachecomp.steps.randomness.remedies import FOR_STEP
 
 Call = tuple[Pipeline, Callable[..., Any]]
 

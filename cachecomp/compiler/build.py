@@ -22,7 +22,7 @@ from cachecomp.compiler.scan import Snapshot, scan
 from cachecomp.errors import CacheError
 from cachecomp.live_cache import LiveCache
 from cachecomp.sources.source import Source
-from cachecomp.steps.rng_guard import IsRandom
+from cachecomp.steps.randomness.guard import IsRandom
 from cachecomp.steps.tracing.trace import CannotSplit
 from cachecomp.store import integrity
 from cachecomp.store.commit import commit

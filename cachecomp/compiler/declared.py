@@ -8,8 +8,8 @@ from cachecomp.compiler import folders
 from cachecomp.compiler.dependencies import SOCKET, Dependency, FileHashes
 from cachecomp.compiler.options import BuildOptions
 from cachecomp.errors import CacheError
+from cachecomp.sources.identity.object_graph import ObjectGraph
 from cachecomp.sources.keys import digest_of_paths
-from cachecomp.sources.object_graph import ObjectGraph
 
 _EITHER = "Pass depends_on= with the files or folders that it reads, or a version= that you change with its data."
 _VERSION = "Pass a version= that you change with its data; depends_on= stands only for files."

@@ -17,14 +17,14 @@ from cachecomp.sources.keys import index_key
 from cachecomp.sources.source import Encoded, EncodedRun, GaveNone, Loaded, RowReader
 from cachecomp.steps.aspect import leading_short_side, sliver_fault
 from cachecomp.steps.pipeline import Pipeline
-from cachecomp.steps.remedies import FOR_STEP
+from cachecomp.steps.randomness.remedies import FOR_STEP
 from cachecomp.steps.restore import restore
 from cachecomp.steps.step import Step
 from cachecomp.store.row_writer import RowWriter
 from cachecomp.store.structure import Layout
 
 if TYPE_CHECKING:
-    from cachecomp.steps.rng_guard import RngGuard, StoredCode
+    from cachecomp.steps.randomness.guard import RngGuard, StoredCode
 
 Result = TypeVar("Result")
 
@@ -184,7 +184,10 @@ class SampleEncoder:
 
     @functools.cached_property
     def _stored_code(self) -> "StoredCode":
-        from cachecomp.steps.rng_guard import StoredCode, check_code  # It imports torch, which image work is spared.
+        from cachecomp.steps.randomness.guard import (  # It imports torch, which image work is spared.
+            StoredCode,
+            check_code,
+        )
 
         check_code(self.reader.entry_points, self.reader.remedy)
         check_code(self._own_steps, FOR_STEP)
@@ -205,7 +208,7 @@ class SampleEncoder:
         return next(self._rows([item], recorder))
 
     def _guard(self) -> "RngGuard":
-        from cachecomp.steps.rng_guard import RngGuard
+        from cachecomp.steps.randomness.guard import RngGuard
 
         has_random_steps = any(not step.is_deterministic for pipeline in self.pipelines for step in pipeline.live)
         return RngGuard(self._stored_code, self.shares_process, may_leave_seeded=not has_random_steps)

@@ -10,8 +10,8 @@ from cachecomp.compiler.recorder import Recorder
 from cachecomp.compiler.rows import Row, name_of
 from cachecomp.sources.source import RowReader
 from cachecomp.steps.fingerprint import fingerprint
-from cachecomp.steps.rng_guard import RANK_VARIABLES, Finding, IsRandom, RngGuard, StoredCode, Unlocated, differs
-from cachecomp.steps.rng_sources import observed
+from cachecomp.steps.randomness.guard import RANK_VARIABLES, Finding, IsRandom, RngGuard, StoredCode, Unlocated, differs
+from cachecomp.steps.randomness.observation import observed
 
 RUN_AGAIN_EVERY = 64  # Rows. That may catch what no hook sees, such as the generator of a compiled library.
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from cachecomp import tuning
 from cachecomp.compiler import folders
 from cachecomp.compiler.dependencies import LARGE_FOLDER, Dependency, observe, of_names
-from cachecomp.sources.object_graph import ObjectGraph
+from cachecomp.sources.identity.object_graph import ObjectGraph
 from cachecomp.steps.packages import is_installed
 
 _LONGEST_PATH = 1024

@@ -8,8 +8,8 @@ from cachecomp.errors import CacheError, suggest
 from cachecomp.sources.source import Schema, Source
 from cachecomp.steps.cut import cut, refuse_live_cached
 from cachecomp.steps.pipeline import Origin, Pipeline
+from cachecomp.steps.randomness.setters import Settings
 from cachecomp.steps.recognise import common_start, flatten, is_from_library
-from cachecomp.steps.setters import Settings
 from cachecomp.store.nesting import keys_in
 from cachecomp.store.structure import Group, MemberKey, member_node
 

@@ -26,7 +26,7 @@ from cachecomp.compiler.dependencies import (
     of_variable,
 )
 from cachecomp.compiler.folders import is_within_cache
-from cachecomp.sources.graph.readers import NATIVE_READERS
+from cachecomp.sources.identity.readers import NATIVE_READERS
 from cachecomp.steps.packages import is_installed
 
 Result = TypeVar("Result")
@@ -41,7 +41,7 @@ _INCIDENTAL: tuple[str, ...] = (
     "ctypes.util",
     "numba.core.caching",
 )
-_INCIDENTAL += ("cachecomp.sources.object_graph", "cachecomp.steps.fingerprint", "cachecomp.steps.packages")
+_INCIDENTAL += ("cachecomp.sources.identity.object_graph", "cachecomp.steps.fingerprint", "cachecomp.steps.packages")
 # These go through the environment to find a proxy or a program, or to hand it on.
 _PASSING_VARIABLES = ("subprocess.", "urllib.request.", "requests.")
 _UNSEEN_EVENTS = dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg", "http.client.send"), SOCKET)

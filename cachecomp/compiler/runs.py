@@ -8,7 +8,7 @@ from cachecomp.compiler.recorder import Recorder
 from cachecomp.compiler.rows import cannot_store
 from cachecomp.sources.keys import index_key
 from cachecomp.sources.source import Loaded, RowReader
-from cachecomp.steps.rng_guard import RngGuard
+from cachecomp.steps.randomness.guard import RngGuard
 from cachecomp.store.packing import UNSTORABLE
 from cachecomp.store.row_writer import RowWriter
 

@@ -24,8 +24,8 @@ from cachecomp.compiler.pipelines import cut_pipelines, pipelines_of
 from cachecomp.compiler.reuse import published_groups
 from cachecomp.compiler.shard_group import ShardGroup, staged_groups
 from cachecomp.compiler.toolchain import Toolchain, combined, is_as_lenient, toolchain_of
+from cachecomp.sources.identity.object_graph import ObjectGraph
 from cachecomp.sources.keys import KnownKeys, RowKeys, as_keys, digest
-from cachecomp.sources.object_graph import ObjectGraph
 from cachecomp.sources.source import IndexedSource, Source
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store import integrity

@@ -7,7 +7,7 @@ from typing import Any
 from cachecomp.errors import CacheError
 from cachecomp.recipe.classes import ClassNumbers
 from cachecomp.recipe.recipe import Recipe
-from cachecomp.sources.dataset import from_dataset
+from cachecomp.sources.datasets.source import from_dataset
 from cachecomp.sources.imagefolder import ImageSource, LabelledImageSource
 from cachecomp.sources.images.listing import Listing, classes_in
 from cachecomp.sources.images.readers import ImageDecoder

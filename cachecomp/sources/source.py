@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from cachecomp.errors import BadSample, CacheError
 from cachecomp.kernels.ops import Ints
 from cachecomp.sources.keys import KnownKeys, RowKeys
-from cachecomp.steps import remedies
 from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
+from cachecomp.steps.randomness import remedies
 from cachecomp.steps.serving import StoredMethods
 from cachecomp.store.block import Block
 from cachecomp.store.leaf import Leaf
@@ -26,7 +26,7 @@ from cachecomp.store.nesting import Nesting
 from cachecomp.store.structure import Layout, MemberKey, Node, field_names
 
 if TYPE_CHECKING:  # It imports torch, which workers that only decode are spared.
-    from cachecomp.sources.object_graph import ObjectGraph
+    from cachecomp.sources.identity.object_graph import ObjectGraph
 
 OnError = Literal["raise", "skip"]  # What a bad sample does to a build.
 # Consecutive rows of each streamed field: a block of the leaf that the schema gives, or a list of any values.

@@ -16,8 +16,8 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 from cachecomp.errors import CacheError
-from cachecomp.steps.holdings import Holdings
-from cachecomp.steps.rng_guard import differs
+from cachecomp.steps.randomness.guard import differs
+from cachecomp.steps.randomness.holdings import Holdings
 from cachecomp.steps.step import Step
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # Of the call for one sample.

@@ -18,7 +18,7 @@ import cachecomp
 from cachecomp import cached
 from cachecomp.compiler.encode import SampleEncoder
 from cachecomp.steps.batching import BatchRunner
-from cachecomp.steps.rng_guard import IsRandom
+from cachecomp.steps.randomness.guard import IsRandom
 from tests.support import make_folder, manifest_of
 
 PREPARE = [T.Resize((32, 32)), T.ToTensor(), T.Normalize([0.5] * 3, [0.2] * 3)]

@@ -42,8 +42,8 @@ from torchvision import transforms as T
 import cachecomp
 from cachecomp import tuning
 from cachecomp.compiler import dependencies, spot_check
-from cachecomp.sources.dataset_identity import identity_of
-from cachecomp.sources.object_graph import Part
+from cachecomp.sources.datasets.identity import identity_of
+from cachecomp.sources.identity.object_graph import Part
 from tests.support import assert_same, manifest_of, samples
 
 ROWS = 20

@@ -9,7 +9,7 @@ from torchvision import transforms as T
 import cachecomp
 from cachecomp import tuning
 from cachecomp.compiler import spot_check
-from cachecomp.sources.dataset_identity import identity_of
+from cachecomp.sources.datasets.identity import identity_of
 from tests.compiler.library_datasets import CHANGES, DATASETS, hugging_face, write_files
 from tests.support import manifest_of, run_python
 

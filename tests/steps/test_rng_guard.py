@@ -38,7 +38,7 @@ from torchvision import transforms as T
 
 import cachecomp
 from cachecomp import cached
-from cachecomp.steps.rng_guard import IsRandom
+from cachecomp.steps.randomness.guard import IsRandom
 from tests.support import assert_serves
 
 ODD = 77  # A sample that neither the probe nor the second runs choose.

@@ -108,7 +108,7 @@ def declared(step: Step) -> cached:
 
 def cached_in(call: Any) -> str | None:
     """Name a `cached()` step that a callable holds. A dataset's `@cached` method is none."""
-    from cachecomp.steps.holdings import Holdings  # Imports torch.
+    from cachecomp.steps.randomness.holdings import Holdings  # Imports torch.
 
     for value in Holdings([call], by_name=True).objects:
         if isinstance(value, cached) and serving.method_within(value) is None:

@@ -11,7 +11,7 @@ import msgspec
 from cachecomp.steps import albumentations
 from cachecomp.steps.adapters.operations import ARITHMETIC, COMPARISONS, IN_PLACE, OPERATIONS
 from cachecomp.steps.constants import as_data
-from cachecomp.steps.rng_sources import has_seeded
+from cachecomp.steps.randomness.observation import has_seeded
 from cachecomp.steps.tracing.trace import Call, MadeUpError, Trace, Value, current, end, is_tracing
 
 _LOOKS = "it looks at what its transform gives"

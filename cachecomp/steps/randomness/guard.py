@@ -14,12 +14,21 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from cachecomp.errors import CacheError
-from cachecomp.steps import rng, rng_sources
+from cachecomp.steps import rng
 from cachecomp.steps.code_names import names_in
-from cachecomp.steps.holdings import Holdings
-from cachecomp.steps.patches import Slot
-from cachecomp.steps.rng_sources import Observation, Variation, Varying, observed, patches
-from cachecomp.steps.setters import epoch_dependence
+from cachecomp.steps.randomness import hooks
+from cachecomp.steps.randomness.holdings import Holdings
+from cachecomp.steps.randomness.hooks import patches
+from cachecomp.steps.randomness.observation import (
+    Observation,
+    Variation,
+    Varying,
+    global_generators,
+    global_states,
+    observed,
+)
+from cachecomp.steps.randomness.patches import Slot
+from cachecomp.steps.randomness.setters import epoch_dependence
 
 Result = TypeVar("Result")
 # Makes a sample again, and returns something to compare. Its argument is True if what the code reads is made up.
@@ -129,7 +138,7 @@ class RngGuard:
         with patches.in_use():
             self._held.clear()
             self._take_holdings()
-            self.seen = Observation(rng_sources.global_states())
+            self.seen = Observation(global_states())
             self._numba = _numba_states()
             try:
                 yield
@@ -272,7 +281,7 @@ class RngGuard:
     @contextlib.contextmanager
     def _made_up(self, variation: Variation) -> Iterator[None]:
         """Make up what no hook gives, and afterwards drop the handles that the code keeps for a made-up worker."""
-        keys = variation.number, rng_sources.made_up_process_id(variation.number)
+        keys = variation.number, hooks.made_up_process_id(variation.number)
         absent = [(held, key) for held in self._code.holdings.dicts for key in keys if key not in held]
         with contextlib.ExitStack() as undo:
             if variation.source == "the rank":
@@ -284,7 +293,7 @@ class RngGuard:
                     os.environ[name] = str(variation.number)
             if variation.source == "the time" and self._imports_datetime() and self._is_alone():
                 undo.callback(sys.modules.__setitem__, "datetime", sys.modules["datetime"])
-                sys.modules["datetime"] = rng_sources.stand_in_for(sys.modules["datetime"])
+                sys.modules["datetime"] = hooks.stand_in_for(sys.modules["datetime"])
             for held, key in absent:
                 undo.callback(held.pop, key, None)
             yield
@@ -309,7 +318,7 @@ class RngGuard:
             if not self._shares_process and self._is_alone():
                 undo.enter_context(rng.kept())
                 rng.seed_globals(int.from_bytes(os.urandom(8)))
-            seen = Observation(rng_sources.global_states(), variation)
+            seen = Observation(global_states(), variation)
             numba, before = _numba_states(), self._held_states()
             token = observed.set(seen)
             try:
@@ -332,13 +341,13 @@ class RngGuard:
                 "The code to be cached seeds a global generator, which the threads of the executor share. Use an "
                 "executor of processes, or a generator of its own such as `np.random.default_rng(index)`."
             )
-        for generator in rng_sources.global_generators():
+        for generator in global_generators():
             if id(generator) in seen.seeded:
                 rng.set_state(generator, seen.baseline[id(generator)])
 
     def _take_holdings(self) -> None:
         holdings = self._code.holdings
-        rng_sources.install(holdings)
+        hooks.install(holdings)
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         for generator in (*holdings.generators, *on_gpus):
             if id(generator) not in self._held:
@@ -360,7 +369,7 @@ class RngGuard:
 
 
 def _drew(seen: Observation) -> bool:
-    states = rng_sources.global_states()
+    states = global_states()
     return seen.drew_before_setting or any(states[key] != seen.baseline[key] for key in states.keys() - seen.seeded)
 
 

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 import xxhash
 
-from cachecomp.sources.graph import bulk, huggingface, kinds
-from cachecomp.sources.graph.accesses import Accesses, accesses_of
-from cachecomp.sources.graph.data_walk import SCALARS, DataWalk
-from cachecomp.sources.graph.handles import handle_of, is_instance, position_of
-from cachecomp.sources.graph.own_state import CONSTRUCTORS, SEARCHES, OwnState, functions_of, is_empty
-from cachecomp.sources.graph.readers import NATIVE_READERS
+from cachecomp.sources.identity import bulk, huggingface, kinds
+from cachecomp.sources.identity.accesses import Accesses, accesses_of
+from cachecomp.sources.identity.data_walk import SCALARS, DataWalk
+from cachecomp.sources.identity.handles import handle_of, is_instance, position_of
+from cachecomp.sources.identity.own_state import CONSTRUCTORS, SEARCHES, OwnState, functions_of, is_empty
+from cachecomp.sources.identity.readers import NATIVE_READERS
 from cachecomp.steps.packages import release_of
 from cachecomp.steps.rng import is_generator
 

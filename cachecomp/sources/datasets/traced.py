@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from cachecomp.sources.datasets.substitution import Rule, Substitution
 from cachecomp.sources.source import sample_arrays
-from cachecomp.sources.substitution import Rule, Substitution
 from cachecomp.steps import albumentations, rng
 from cachecomp.steps.adapters.user import cached
 from cachecomp.steps.fingerprint import held_generators

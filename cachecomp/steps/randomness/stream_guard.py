@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from cachecomp.steps.fingerprint import fingerprint
-from cachecomp.steps.remedies import FOR_ITERABLE
-from cachecomp.steps.rng_guard import Finding, RngGuard, StoredCode, check_code, differs, draws
+from cachecomp.steps.randomness.guard import Finding, RngGuard, StoredCode, check_code, differs, draws
+from cachecomp.steps.randomness.remedies import FOR_ITERABLE
 
 Result = TypeVar("Result")
 _MOST_KEPT = 256  # Generators without a seed that are yet to be drawn from. Code may make one for each sample.

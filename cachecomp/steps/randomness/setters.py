@@ -12,9 +12,9 @@ import torch
 
 from cachecomp.errors import CacheError
 from cachecomp.steps.code_names import CodeNames, methods_reached, names_in
-from cachecomp.steps.holdings import Holdings
 from cachecomp.steps.packages import release_of
-from cachecomp.steps.patches import ABSENT, Slot
+from cachecomp.steps.randomness.holdings import Holdings
+from cachecomp.steps.randomness.patches import ABSENT, Slot
 
 _EPOCH_VALUE = re.compile(r"_*((cur|curr|current|train|global)_)?epoch(_(id|idx|index|num|number))?", re.IGNORECASE)
 _EPOCH_METHOD = re.compile(r"_*(set|on|new|next|step|update|start|begin|end|advance)_(\w+_)?epoch(_\w+)?")

@@ -15,8 +15,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cachecomp.sources.graph.accesses import Accesses, accesses_of
-from cachecomp.sources.graph.handles import handle_of
+from cachecomp.sources.identity.accesses import Accesses, accesses_of
+from cachecomp.sources.identity.handles import handle_of
 from cachecomp.steps.serving import method_within
 
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cachecomp.sources.identity.object_graph import graph_of
 from cachecomp.sources.keys import digest
-from cachecomp.sources.object_graph import graph_of
 from cachecomp.sources.source import SourceFingerprint
 
 

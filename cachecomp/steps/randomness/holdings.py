@@ -18,7 +18,7 @@ import torch
 from cachecomp.steps import albumentations, rng
 from cachecomp.steps.code_names import CodeNames, names_in
 from cachecomp.steps.packages import release_of
-from cachecomp.steps.patches import Slot
+from cachecomp.steps.randomness.patches import Slot
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _INERT = (torch.Tensor, np.generic, logging.Logger, threading.Thread, types.CodeType, types.FrameType)

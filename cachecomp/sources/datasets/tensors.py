@@ -6,7 +6,7 @@ from torch.utils.data import TensorDataset
 
 from cachecomp import tuning
 from cachecomp.errors import CacheError
-from cachecomp.sources.sample_schema import input_of
+from cachecomp.sources.datasets.schema import input_of
 from cachecomp.sources.source import Schema, Source, SourceFingerprint, StreamPartition
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.pipeline import Pipeline

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from cachecomp.sources.bindings import Bindings
+from cachecomp.sources.datasets.bindings import Bindings
 from cachecomp.steps.code_names import CodeNames, names_in
 from cachecomp.steps.copies import blank_object
 from cachecomp.steps.fingerprint import fingerprint

@@ -12,7 +12,7 @@ import torch
 import xxhash
 from numpy.lib.stride_tricks import as_strided
 
-from cachecomp.sources.graph import bulk
+from cachecomp.sources.identity import bulk
 from cachecomp.steps.reach import TracingWalk
 
 _FEW = 16  # Elements. A longer container is hashed in bulk.

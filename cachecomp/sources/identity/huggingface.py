@@ -6,7 +6,7 @@ Its `_fingerprint` would not do: that is random once a function could not be has
 from typing import Any
 
 from cachecomp import tuning
-from cachecomp.sources.graph.handles import Handle, is_instance
+from cachecomp.sources.identity.handles import Handle, is_instance
 
 # Its fingerprint, the record of a pass through it, and credentials. `_info` counts by its features alone.
 _BOOKKEEPING = {"_fingerprint", "_info", "_state_dict", "_token_per_repo_id", "_IterableDataset__hffs_cache"}

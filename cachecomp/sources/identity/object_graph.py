@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cachecomp.sources.graph import bulk, own_state
-from cachecomp.sources.graph.accesses import Accesses, accesses_of
-from cachecomp.sources.graph.readers import SERVICE_CLIENTS, may_read_unseen
-from cachecomp.sources.graph.walk import MANY_HOLDERS, Glance, GraphWalk
-from cachecomp.sources.graph.walk import Part as Part
+from cachecomp.sources.identity import bulk, own_state
+from cachecomp.sources.identity.accesses import Accesses, accesses_of
+from cachecomp.sources.identity.readers import SERVICE_CLIENTS, may_read_unseen
+from cachecomp.sources.identity.walk import MANY_HOLDERS, Glance, GraphWalk
+from cachecomp.sources.identity.walk import Part as Part
 from cachecomp.steps.reach import Reach, trace
 
 _PROCESS = uuid.uuid4().hex

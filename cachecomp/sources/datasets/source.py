@@ -15,20 +15,20 @@ from torch.utils import data
 from cachecomp import tuning
 from cachecomp.errors import CacheError
 from cachecomp.sources import imagefolder
-from cachecomp.sources.cached_methods import CachedMethodReader, LoadedResults, find_cached_methods
-from cachecomp.sources.dataset_identity import identity_of
-from cachecomp.sources.dataset_reader import DatasetReader
-from cachecomp.sources.first_use import FirstUse
+from cachecomp.sources.datasets.cached_methods import CachedMethodReader, LoadedResults, find_cached_methods
+from cachecomp.sources.datasets.first_use import FirstUse
+from cachecomp.sources.datasets.identity import identity_of
+from cachecomp.sources.datasets.reader import DatasetReader
+from cachecomp.sources.datasets.schema import fullest, infer_schema
+from cachecomp.sources.datasets.splitting import SplitDataset, Splitter
+from cachecomp.sources.datasets.tensors import TensorSource
+from cachecomp.sources.datasets.traced import END, content
+from cachecomp.sources.identity.object_graph import Part, note_unread
 from cachecomp.sources.keys import KnownKeys, RowKeys, digest, index_keys
-from cachecomp.sources.object_graph import Part, note_unread
-from cachecomp.sources.sample_schema import fullest, infer_schema
 from cachecomp.sources.source import IndexedSource, Source, SourceFingerprint, StreamPartition
-from cachecomp.sources.splitting import SplitDataset, Splitter
-from cachecomp.sources.tensors import TensorSource
-from cachecomp.sources.traced_dataset import END, content
 from cachecomp.sources.wrapping import class_metadata, is_one_shot
+from cachecomp.steps.randomness.stream_guard import StreamGuard
 from cachecomp.steps.serving import StoredMethods
-from cachecomp.steps.stream_guard import StreamGuard
 from cachecomp.store.layouts import is_blank, may_vary
 
 _MOST_TRIED = 100  # Samples, to find one that can be read.

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import ConcatDataset
 
-from cachecomp.sources.dataset_reader import DatasetReader, fails_without
-from cachecomp.sources.traced_dataset import TRACING_RULES, TracedDataset, content, equal_inputs, is_library_step
+from cachecomp.sources.datasets.reader import DatasetReader, fails_without
+from cachecomp.sources.datasets.traced import TRACING_RULES, TracedDataset, content, equal_inputs, is_library_step
 from cachecomp.sources.wrapping import is_one_shot, nested
 from cachecomp.steps import albumentations, rng
 from cachecomp.steps.fingerprint import held_generators

@@ -5,7 +5,7 @@ import functools
 import types
 from dataclasses import dataclass, field
 
-from cachecomp.sources.graph.empty_values import emptying_stores
+from cachecomp.sources.identity.empty_values import emptying_stores
 from cachecomp.steps.fingerprint import instructions_of
 
 _FILLING = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end", "remove", "update"}

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from cachecomp.errors import CacheError
-from cachecomp.sources.dataset_reader import DatasetReader
-from cachecomp.sources.object_graph import Part, note_unread
-from cachecomp.sources.traced_dataset import content
+from cachecomp.sources.datasets.reader import DatasetReader
+from cachecomp.sources.datasets.traced import content
+from cachecomp.sources.identity.object_graph import Part, note_unread
 from cachecomp.sources.wrapping import nested
-from cachecomp.steps.remedies import FOR_METHOD
+from cachecomp.steps.randomness.remedies import FOR_METHOD
 from cachecomp.steps.serving import StoredMethods, cached_methods_of
 
 _MOST_DOUBLINGS = 12  # A method that takes indices up to 4,096 times the dataset's length is taken to take any.

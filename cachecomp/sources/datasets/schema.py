@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cachecomp.sources.datasets.splitting import SplitDataset
 from cachecomp.sources.source import Schema
-from cachecomp.sources.splitting import SplitDataset
 from cachecomp.steps.cut import Input
 from cachecomp.steps.pipeline import Pipeline
 from cachecomp.store.layouts import is_blank

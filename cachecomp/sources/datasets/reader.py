@@ -11,11 +11,12 @@ from typing import Any
 from torch.utils import data
 
 from cachecomp.errors import CacheError
+from cachecomp.sources.datasets.traced import TracedDataset, content
 from cachecomp.sources.keys import index_key
 from cachecomp.sources.source import Loaded, RowReader, as_bad_sample, is_bad_content
-from cachecomp.sources.traced_dataset import TracedDataset, content
 from cachecomp.sources.wrapping import nested
-from cachecomp.steps import remedies, rng
+from cachecomp.steps import rng
+from cachecomp.steps.randomness import remedies
 from cachecomp.steps.tracing.placeholder import Recorder
 from cachecomp.steps.tracing.trace import CannotSplit
 

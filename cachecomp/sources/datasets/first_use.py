@@ -9,14 +9,14 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from cachecomp.sources.cached_methods import CachedMethodReader, LoadedResults
-from cachecomp.sources.dataset_reader import DatasetReader
+from cachecomp.sources.datasets.cached_methods import CachedMethodReader, LoadedResults
+from cachecomp.sources.datasets.reader import DatasetReader
+from cachecomp.sources.datasets.traced import TRACING_RULES, content
 from cachecomp.sources.source import RowReader
-from cachecomp.sources.traced_dataset import TRACING_RULES, content
 from cachecomp.sources.wrapping import nested
 from cachecomp.steps import rng
-from cachecomp.steps.holdings import Holdings
-from cachecomp.steps.rng_guard import Finding, RngGuard, StoredCode
+from cachecomp.steps.randomness.guard import Finding, RngGuard, StoredCode
+from cachecomp.steps.randomness.holdings import Holdings
 
 _SMALL = 64  # Entries. A larger container holds data, and is not filled by the first sample.
 _RANDOM_WORDS = ("rand", "rng", "seed", "uuid", "secrets", "generator")

@@ -5,7 +5,6 @@ that numba compiles calls to is replaced: `random` and `np.random` are watched f
 """
 
 import contextlib
-import contextvars
 import datetime
 import functools
 import operator
@@ -16,104 +15,33 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from cachecomp.steps import albumentations, rng
-from cachecomp.steps.holdings import Holdings
-from cachecomp.steps.packages import release_of
-from cachecomp.steps.patches import Patches, Slot
-
-# What code may read for a log or a file handle, but must not make samples from.
-Varying = Literal["the time", "the process id", "the worker", "the rank"]
+from cachecomp.steps import rng
+from cachecomp.steps.randomness.holdings import Holdings
+from cachecomp.steps.randomness.observation import (
+    Observation,
+    Unseeded,
+    Variation,
+    Varying,
+    asked_by_user,
+    calling_frame,
+    is_for_no_sample,
+    module_of,
+    observed,
+)
+from cachecomp.steps.randomness.patches import Patches, Slot
 
 _CLOCKS = ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "process_time")
 _OPENCV_DRAWS = ("randu", "randn", "randShuffle", "kmeans", "grabCut")
 _SECONDS_BACK = 34_567_891.234567  # Over a year, and a different amount in every smaller unit.
 _NO_PROCESS = 1 << 23  # Beyond the ids that Linux gives.
-# These modules act for their caller.
-_PASSING_ON = {__name__, "contextlib", "random", "secrets", "uuid", "numpy.random._pickle", "torch.random"}
-_PASSING_ON |= {"torch.distributed.distributed_c10d", "torch.utils.data._utils.worker"}
 _TORCH_GENERATOR = torch.Generator
 
 patches = Patches()
-
-
-class Variation(NamedTuple):
-    """A run in which one value seems to be another."""
-
-    source: Varying
-    number: int  # From 1. Each gives another value.
-    dataset: Any = None  # For `get_worker_info().dataset`.
-    is_sole_worker: bool = False  # A worker among several would be given only its share of an iterable.
-
-
-class _Unseeded(NamedTuple):
-    """A generator that was seeded from entropy, which is harmless until it is drawn from."""
-
-    generator: Any
-    state: Any
-    transform: Any  # The Albumentations transform that made it, if one did.
-
-
-class Observation:
-    """What the code did with sources of randomness while it made one sample."""
-
-    def __init__(self, baseline: dict[int, Any], variation: Variation | None = None) -> None:
-        """`baseline` is what `global_states` gave before the sample."""
-        self.baseline, self.variation = baseline, variation
-        self.sites: set[tuple[Any, ...]] = set()  # Where it seeded or read something. Empty for nearly all code.
-        self.seeds: list[str] = []
-        self.reads: set[Varying] = set()
-        self.seeded: set[int] = set()  # The global generators that it has seeded, and not put back.
-        self.drew_before_setting = False  # From a global generator, whose state it then replaced.
-        self.has_seeded_opencv = False
-        self.source: str | None = None  # One that is random beyond doubt.
-        self.torch_generators: list[torch.Generator] = []
-        self.unseeded: list[_Unseeded] = []
-        self.numpy_entropy: dict[int, tuple[Any, ...]] = {}  # What numpy took and did not discard, and at which site.
-
-    def note(self, what: str) -> tuple[Any, ...]:
-        """Record the place in the calling code."""
-        caller = _caller()
-        site = what, caller.f_code, caller.f_lasti
-        self.sites.add(site)
-        return site
-
-    def random_source(self) -> str | None:
-        """Name a source that was used and is random beyond doubt."""
-        if self.source:
-            return self.source
-        for generator, state, transform in self.unseeded:
-            if rng.get_state(generator) != state and not albumentations.is_deterministic(transform):
-                return "a generator without a seed"
-        return "a generator without a seed" if self.numpy_entropy else None
-
-    def all_seeds(self) -> list[str]:
-        """List what generators were seeded with."""
-        return [*self.seeds, *(str(generator.initial_seed()) for generator in self.torch_generators)]
-
-
-observed: contextvars.ContextVar[Observation | None] = contextvars.ContextVar("observed", default=None)
-
-
-def has_seeded() -> bool:
-    """Tell whether the sample that is being made has seeded a global generator, and not put it back."""
-    seen = observed.get()
-    return bool(seen and seen.seeded)
-
-
-def global_generators() -> list[Any]:
-    """List the global generators, as the hooks know them."""
-    python, _, numpy, pytorch = rng.global_instances()
-    return [python, numpy, pytorch]
-
-
-def global_states() -> dict[int, Any]:
-    """Read the state of each global generator, by its id."""
-    return {id(generator): rng.get_state(generator) for generator in global_generators()}
 
 
 def install(holdings: Holdings) -> None:
@@ -185,36 +113,6 @@ def _wrapping(hook: Callable[..., Any]) -> Callable[[Any], Any]:
     return functools.partial(_stand_in, hook)
 
 
-# Who calls.
-
-
-def _module_of(frame: types.FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _caller() -> types.FrameType:
-    frame = sys._getframe(2)  # Past the hook.
-    while frame.f_globals.get("__name__") in _PASSING_ON and frame.f_back:
-        frame = frame.f_back
-    return frame
-
-
-def _asked_by_user() -> Observation | None:
-    """Return the Observation if the user's own code made the call. Libraries read clocks and entropy for much else."""
-    seen = observed.get()
-    return seen if seen and not release_of(_module_of(_caller())) else None
-
-
-def _is_for_no_sample() -> bool:
-    """Tell whether a generator is being made for temporary files' names, or by a module as it is imported."""
-    frame: types.FrameType | None = _caller()
-    while frame and not _module_of(frame).startswith("cachecomp."):
-        if _module_of(frame) in ("tempfile", "importlib._bootstrap"):
-            return True
-        frame = frame.f_back
-    return False
-
-
 # Entropy and seeds.
 
 
@@ -227,18 +125,18 @@ def _unobserved(function: Callable[[Any], Any], argument: Any) -> Any:
 
 
 def _entropy(original: Callable[..., bytes], *args: Any) -> bytes:
-    if seen := _asked_by_user():
+    if seen := asked_by_user():
         seen.note("entropy")
         seen.source = "the system's entropy"
     return original(*args)
 
 
 def _note_unseeded(seen: Observation, generator: Any) -> None:
-    if not _is_for_no_sample():
+    if not is_for_no_sample():
         seen.note("entropy")
-        caller = _caller()
-        transform = caller.f_locals.get("self") if _module_of(caller).startswith("albumentations.") else None
-        seen.unseeded.append(_Unseeded(generator, rng.get_state(generator), transform))
+        caller = calling_frame()
+        transform = caller.f_locals.get("self") if module_of(caller).startswith("albumentations.") else None
+        seen.unseeded.append(Unseeded(generator, rng.get_state(generator), transform))
 
 
 def _note_seed(seen: Observation, seed: Any) -> None:
@@ -285,10 +183,10 @@ def _numpy_entropy(original: Callable[[int], int], bits: int) -> int:
     entropy: int = _unobserved(original, bits)
     if seen := observed.get():
         site = seen.note("entropy")
-        is_copy = _module_of(sys._getframe(1)) == "numpy.random._pickle"  # It is given its state next.
+        is_copy = module_of(sys._getframe(1)) == "numpy.random._pickle"  # It is given its state next.
         if is_copy:
             return 0  # So that two runs show the same seeds.
-        if not _is_for_no_sample():
+        if not is_for_no_sample():
             seen.numpy_entropy[entropy] = site
     return entropy
 
@@ -389,7 +287,7 @@ class _WatchedTorch:
     def initial_seed(self) -> int:
         if seen := observed.get():
             seen.note("initial seed")
-            if _asked_by_user():
+            if asked_by_user():
                 seen.source = "torch.initial_seed(), which differs in each epoch's workers"
         return self._generator.initial_seed()
 
@@ -447,7 +345,7 @@ def _read(seen: Observation | None, source: Varying) -> int:
 
 
 def _clock(original: Callable[[], Any]) -> Any:
-    seconds = _read(_asked_by_user(), "the time") * _SECONDS_BACK
+    seconds = _read(asked_by_user(), "the time") * _SECONDS_BACK
     return original() - (int(seconds * 1e9) if original.__name__.endswith("_ns") else seconds)
 
 
@@ -478,7 +376,7 @@ class _Datetime(metaclass=_StandsForClass):
 
 
 def _process_id(original: Callable[[], int]) -> int:
-    number = _read(_asked_by_user(), "the process id")
+    number = _read(asked_by_user(), "the process id")
     return made_up_process_id(number) if number else original()
 
 
@@ -488,7 +386,7 @@ def made_up_process_id(number: int) -> int:
 
 
 def _rank(made_up: Callable[[int], Any], original: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    if number := _read(_asked_by_user(), "the rank"):
+    if number := _read(asked_by_user(), "the rank"):
         return made_up(number)
     return original(*args, **named)
 
@@ -503,7 +401,7 @@ class _WorkerInfo:
 
     @property
     def seed(self) -> int:
-        if seen := _asked_by_user():
+        if seen := asked_by_user():
             seen.source = "get_worker_info().seed"
         return self._seed
 

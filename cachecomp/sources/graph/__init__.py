@@ -1,1 +1,0 @@
-"""The parts of `sources.object_graph`, which hashes a dataset with all that it reaches."""

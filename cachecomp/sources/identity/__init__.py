@@ -1,0 +1,1 @@
+"""Identifies a dataset by hashing it with all that it reaches."""

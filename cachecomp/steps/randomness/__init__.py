@@ -1,0 +1,1 @@
+"""Catches randomness in code whose results are stored."""
