@@ -94,7 +94,7 @@ def from_object(dataset: Any) -> Source | None:
     if not all(issubclass(kind, str | os.PathLike) for kind in {type(path) for path, _ in samples}):
         return None
     loader, transform, target_transform = ways[0]
-    paths = [str(os.fspath(path)) for path, _ in samples]
+    paths = [path if type(path) is str else str(os.fspath(path)) for path, _ in samples]
     reader: ImageDecoder | CustomLoader
     if loader in (folder.default_loader, folder.pil_loader):
         reader = ImageDecoder()

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import importlib
 import inspect
 import warnings
 from collections.abc import Callable
@@ -28,7 +29,10 @@ class TorchvisionAdapter(Adapter):
         self.steps_take_annotations = library == V2
 
     def owns(self, value: Any) -> bool:
-        return str(type(value).__module__).startswith("torchvision.")
+        module = str(type(value).__module__)
+        return module.startswith("torchvision.") and module.startswith("torchvision.transforms.v2") == (
+            self.library == V2
+        )
 
     def parts_of(self, transform: Any) -> list[Any] | None:
         kind = type(transform)
@@ -76,10 +80,7 @@ class TorchvisionAdapter(Adapter):
 @functools.cache
 def torchvision_classes(library: str) -> dict[str, type]:
     """Return the transforms of "v1" or "v2" by name. They are the only code that a manifest can call for."""
-    from torchvision import transforms
-    from torchvision.transforms import v2
-
-    members = vars(transforms if library == V1 else v2)
+    members = vars(importlib.import_module("torchvision.transforms" if library == V1 else "torchvision.transforms.v2"))
     classes = {name: value for name, value in members.items() if isinstance(value, type) and name != "Transform"}
     return {name: cls for name, cls in classes.items() if any("__call__" in vars(base) for base in cls.__mro__)}
 
