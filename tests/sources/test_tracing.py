@@ -381,6 +381,12 @@ def wrapped_views():
     return Made(lambda self, n: (self.transform(photo(n)), n), transform=TWO_CROPS)
 
 
+def test_a_dataset_that_is_nearly_all_none(tmp_path):
+    dataset = Made(lambda self, n: (self.transform(photo(n)), n) if n == 131 else None, 140, transform=FLIP)
+    cache = cachecomp.build(dataset, tmp_path)
+    assert cache[0] is None and len(distinct(cache[131] for _ in range(40))) == 2
+
+
 def test_a_retry_on_none_is_not_dropped(tmp_path):
     def make(self, n):
         while (result := self.transform(n)) is None:

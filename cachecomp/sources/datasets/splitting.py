@@ -111,14 +111,23 @@ class Splitter:
             return [_first_of_stream]
         length = len(self._dataset)
         spread = np.unique(np.linspace(0, length - 1, count, dtype=int)).tolist()
-        reads: list[Read] = list(filter(self._gives_a_sample, map(operator.itemgetter, spread)))
-        others = filter(self._gives_a_sample, map(operator.itemgetter, range(min(length, _MOST_TRIED))))
-        return reads or list(itertools.islice(others, 1))
+        reads: list[Read] = [operator.itemgetter(index) for index in spread if self._gives_a_sample(index)]
+        if reads:
+            return reads
+        failures = 0
+        for index in range(length):  # Many may be None, but a source that is out of reach must not take long.
+            if gives := self._gives_a_sample(index):
+                return [operator.itemgetter(index)]
+            failures += gives is None
+            if failures == _MOST_TRIED:
+                break
+        return []
 
-    def _gives_a_sample(self, read: Read) -> bool:
-        with rng.kept(self._generators), contextlib.suppress(Exception):  # The build will name or skip a bad one.
-            return read(self._dataset) is not None
-        return False
+    def _gives_a_sample(self, index: int) -> bool | None:
+        """Whether a sample is other than None. None if it cannot be read, which the build will name or skip."""
+        with rng.kept(self._generators), contextlib.suppress(Exception):
+            return self._dataset[index] is not None
+        return None
 
     @functools.cached_property
     def _generators(self) -> list[Any]:
