@@ -25,7 +25,7 @@ class Origin:
     transforms: tuple[Any, ...] = ()  # Flattened one after the other, they give its steps.
     copies: tuple[Any, ...] = ()  # Equal to the first of those, which runs in their place.
     stored: tuple[Any, ...] = ()  # Transforms that ran inside the dataset, as its rows were made.
-    checks: tuple[Callable[[], None], ...] = ()  # Each raises if a setting of the dataset has been changed.
+    checks: tuple[Callable[[bool], None], ...] = ()  # Each takes `thorough`, and raises if a setting has been changed.
     wrapper: Any = None  # The dataset's `transform`, if these are only parts of it.
 
     @staticmethod

@@ -58,7 +58,7 @@ class TrackedPipeline:
     def update(self, thorough: bool = False) -> bool:
         """Take over any edits, and tell whether there were some. `thorough` also compares large attributes."""
         for check in self.origin.checks:
-            check()
+            check(thorough)
         for step, snapshot in self._stored:
             if snapshot.differs(thorough):
                 name = getattr(step, "__name__", type(step).__name__)

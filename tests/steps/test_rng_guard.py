@@ -667,3 +667,89 @@ def from_the_device(self, index):
 def test_draws_that_no_hook_sees_are_read_from_the_code(tmp_path, make):
     with pytest.raises(IsRandom, match=r"default_generator|/dev/urandom"):
         cachecomp.build(Made(make), tmp_path)
+
+
+class Splits(data.Dataset):
+    def __init__(self):
+        self.rows, self.gain, self.transform = list(range(200)), 1, None
+
+    def use_validation_rows(self):
+        self.rows = list(range(200, 300))
+
+    def set_gain(self, gain):
+        self.gain = gain
+
+    def set_transform(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        value = np.full((1, 1), self.rows[index] * self.gain)
+        return self.transform(value) if self.transform else value
+
+
+def test_one_object_makes_several_caches(tmp_path):
+    train = cachecomp.build(data.Subset(dataset := Splits(), range(9)), tmp_path / "train")
+    dataset.use_validation_rows()
+    dataset.set_transform(T.ToTensor())
+    with pytest.raises(cachecomp.CacheError, match=r"copy\.copy\(dataset\)"):
+        train[0]
+    validation = cachecomp.build(dataset, tmp_path / "validation")
+    assert (train[1].item(), validation[1].item()) == (1, 201)
+    assert next(iter(cachecomp.DataLoader(train, 3))).flatten().tolist() == [0, 1, 2]
+    copy.copy(dataset).set_gain(3)
+    assert train[1].item() == 1
+    dataset.set_gain(2)  # No build has taken this change.
+    for cache in (train, validation):
+        with pytest.raises(cachecomp.CacheError, match="`gain` was changed"):
+            cache[0]
+
+
+def test_a_flag_is_no_seed(tmp_path):
+    dataset = Made(lambda self, n: (self.verbose and print(n)) or default_rng(n).random(), verbose=False)
+    cache = cachecomp.build(dataset, tmp_path)
+    dataset.verbose = True
+    assert cache[3] == default_rng(3).random()
+
+
+@pytest.mark.parametrize("kind", [np.array, list, tuple, torch.tensor, lambda seeds: dict(enumerate(seeds))])
+def test_a_table_of_seeds_is_watched(tmp_path, kind):
+    dataset = Made(lambda self, n: default_rng(int(self.seeds[n])).random(), seeds=kind(range(100)))
+    cache = cachecomp.build(dataset, tmp_path)
+    dataset.seeds = kind(range(100))
+    assert cache[99] == default_rng(99).random()
+    dataset.seeds = kind([*range(99), 0])
+    with pytest.raises(cachecomp.CacheError, match="`seeds` was changed"):
+        cache[99]
+
+
+class Relabelled(Made):
+    def relabel(self, index, label):
+        self.labels[index] = label
+
+    def relabel_within(self, index, label):
+        self.labels[index][0] = label
+
+
+@pytest.mark.parametrize(
+    ("make", "setter"),
+    [
+        (lambda: [0] * 100, Relabelled.relabel),
+        (lambda: dict.fromkeys(range(100), 0), Relabelled.relabel),
+        (lambda: np.zeros(100), Relabelled.relabel),
+        (lambda: np.zeros((100, 3)), Relabelled.relabel),
+        (lambda: torch.zeros(100, 3), Relabelled.relabel),
+        (lambda: [[0] for _ in range(100)], Relabelled.relabel_within),
+        (lambda: [np.zeros(2) for _ in range(100)], Relabelled.relabel_within),
+    ],
+)
+def test_an_edit_anywhere_in_a_setting_is_found_when_an_epoch_begins(tmp_path, make, setter):
+    dataset = Relabelled(lambda self, n: self.labels[n], labels=make())
+    loader = cachecomp.DataLoader(cachecomp.build(dataset, tmp_path), 50)
+    setter(dataset, 90, 1)
+    with pytest.raises(cachecomp.CacheError, match="`labels` was changed"):
+        list(loader)
+    setter(dataset, 90, 0)
+    assert len(list(loader)) == 2

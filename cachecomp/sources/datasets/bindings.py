@@ -41,7 +41,7 @@ class Bindings:
     def __bool__(self) -> bool:
         return bool(self._bindings)
 
-    def check(self) -> None:
+    def check(self, thorough: bool) -> None:
         """Raise if a variable has been given another value. An equal one, as from a notebook's cell, is none."""
         for place, binding in enumerate(self._bindings):
             if (value := binding.get()) is not self._values[place]:

@@ -1,11 +1,11 @@
 """Finds the values that stored code reads and that a training loop may change: an epoch, a size, a seed."""
 
 import collections
-import math
 import re
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,13 +15,14 @@ from cachecomp.steps.code_names import CodeNames, methods_reached, names_in
 from cachecomp.steps.packages import release_of
 from cachecomp.steps.randomness.holdings import Holdings
 from cachecomp.steps.randomness.patches import ABSENT, Slot
+from cachecomp.steps.randomness.watched import Watched, is_number, is_shared
 
 _EPOCH_VALUE = re.compile(r"_*((cur|curr|current|train|global)_)?epoch(_(id|idx|index|num|number))?", re.IGNORECASE)
 _EPOCH_METHOD = re.compile(r"_*(set|on|new|next|step|update|start|begin|end|advance)_(\w+_)?epoch(_\w+)?")
 _SEEDING = {"default_rng", "RandomState", "Random", "SeedSequence", "Generator", "seed", "manual_seed", "setRNGSeed"}
 _SEEDING |= {"seed_everything", "set_seed", "hash", "hashlib", "crc32"}
 _MOST_OBJECTS = 8  # The dataset comes first, then what it wraps.
-_SMALL = 64  # Entries of a list or array that is compared on every read.
+_DEPTH = 4  # Levels of containers that are compared, as in a list of records that hold lists of boxes.
 
 
 def epoch_dependence(code: Holdings) -> str | None:
@@ -37,7 +38,7 @@ def epoch_dependence(code: Holdings) -> str | None:
             if changed := _changed_by(type(owner), name) & read & _data_names(code):
                 return f"`{min(changed)}`, which {type(owner).__name__}.{name} changes"
     for slot in _without_records(code.slots, most=1):
-        if _EPOCH_VALUE.fullmatch(str(slot.name)) and slot.name not in code.names.changed and _is_number(slot.get()):
+        if _EPOCH_VALUE.fullmatch(str(slot.name)) and slot.name not in code.names.changed and is_number(slot.get()):
             return f"`{slot.name}`"
     for owner in code.objects:
         if "current_epoch" in read and release_of(type(owner).__module__) and hasattr(type(owner), "current_epoch"):
@@ -48,38 +49,69 @@ def epoch_dependence(code: Holdings) -> str | None:
 class Settings:
     """Remembers the values that stored code reads and that a setter changes, or that it may make a seed from."""
 
+    _of_caches: ClassVar["weakref.WeakSet[Settings]"] = weakref.WeakSet()
+
     def __init__(self, dataset: Any, live: Sequence[Any]) -> None:
         """`live` are the transforms that were taken out of the dataset."""
         methods = [getattr(dataset, name) for name in ("__getitem__", "__iter__") if hasattr(type(dataset), name)]
         code = Holdings(methods, by_name=True, skip=live)
+        for earlier in list(self._of_caches):
+            earlier._release(code.slots)
         settable: set[str] = set()
         for kind in set(map(type, code.objects)):
             for name, method in _own_methods(kind):
                 if not name.startswith("_") and method not in code.functions:
                     settable |= _changed_by(kind, name)
-        own = [names_in(function.__code__).used for function in code.functions if _is_own(function)]
-        seeds = any(not _SEEDING.isdisjoint(names) for names in own)
-        self._values: list[tuple[Slot, Any]] = []
+        own = _joined(names_in(function.__code__) for function in code.functions if _is_own(function))
+        seeds = frozenset() if _SEEDING.isdisjoint(own.used) else own.used | own.strings
+        # Code that writes into a local variable may be filling in its records, which is no edit of the user's.
+        depth = 1 if "" in own.changed else _DEPTH
+        self._watched: list[Watched] = []
         for slot in [*_without_records(code.slots), *_unset_attributes(code)]:
             value = slot.get()
             if slot.name in code.names.changed or callable(value) or isinstance(value, types.ModuleType):
                 continue
-            if slot.name in settable or (seeds and (value is None or value is ABSENT or _is_number(value))):
-                self._values.append((slot, _comparable(value)))
+            if slot.name in settable or (slot.name in seeds and _may_be_seed(value)):
+                self._watched.append(Watched(slot, depth))
+        self._of_caches.add(self)
 
     def __bool__(self) -> bool:
-        return bool(self._values)
+        return bool(self._watched)
 
-    def check(self) -> None:
-        """Raise if a value is no longer what it was."""
-        for slot, before in self._values:
-            value = slot.get()
-            if value is not before and value is not ABSENT and _comparable(value) != before:
+    def check(self, thorough: bool) -> None:
+        """Raise if a value is no longer what it was. Large ones are compared in full only if `thorough`."""
+        for watched in self._watched:
+            if watched.differs(thorough):
                 raise CacheError(
-                    f"`{slot.name}` was changed after the build, but the stored samples were made from it. Undo that, "
-                    "or build the cache again. To change it while training, put `@cachecomp.cached` on the dataset's "
-                    "loading method `load(self, index)`, and use the value in `__getitem__`, which then stays live."
+                    f"`{watched.slot.name}` was changed after the build, and the dataset's stored code reads it, so "
+                    "the cache cannot follow. Undo that, or build the cache again. If the change is for another cache, "
+                    "build that before this one is read, or assign it on a `copy.copy(dataset)`. To change it while "
+                    "training, put `@cachecomp.cached` on the dataset's loading method `load(self, index)`, and use "
+                    "the value in `__getitem__`, which then stays live."
                 )
+
+    def _release(self, slots: Sequence[Slot]) -> None:
+        """Stop watching what has been changed for a later build, which reads these slots."""
+        places = {(id(slot.holder), slot.name) for slot in slots}
+        self._watched = [
+            watched
+            for watched in self._watched
+            if (id(watched.slot.holder), watched.slot.name) not in places or not watched.differs(thorough=True)
+        ]
+
+
+def _may_be_seed(value: Any) -> bool:
+    """Tell whether it is a number, a table of whole numbers, or yet to be set. Flags and pixels are no seeds."""
+    if isinstance(value, bool):
+        return False
+    if value is None or value is ABSENT or is_number(value):
+        return True
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.ndim <= 2 and str(value.dtype).endswith(("int32", "int64"))
+    if isinstance(value, list | tuple | dict):
+        first = next(iter(value.values() if isinstance(value, dict) else value), None)
+        return type(first) is int or isinstance(first, np.integer | np.random.SeedSequence)
+    return isinstance(value, range | np.random.SeedSequence)
 
 
 def _is_own(function: types.FunctionType) -> bool:
@@ -101,48 +133,12 @@ def _unset_attributes(code: Holdings) -> list[Slot]:
         names = {
             slot.name
             for slot in code.slots
-            if isinstance(slot.holder, type) and isinstance(owner, slot.holder) and _is_number(slot.get())
+            if isinstance(slot.holder, type) and isinstance(owner, slot.holder) and is_number(slot.get())
         }
         if code.names.used & {"getattr", "hasattr"} and any(_own_methods(type(owner))):
             names |= {name for name in code.names.strings if name.isidentifier() and not hasattr(type(owner), name)}
         slots += [Slot(vars(owner), name) for name in sorted(names - vars(owner).keys())]
     return slots
-
-
-def _is_number(value: Any) -> bool:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return math.prod(value.shape) == 1
-    return isinstance(value, int | float | np.number) or _is_shared(value)
-
-
-def _is_shared(value: Any) -> bool:
-    """Tell whether it is a `multiprocessing.Value`, through which persistent workers learn of a change."""
-    return type(value).__name__ == "Synchronized" or type(value).__module__ == "ctypes"
-
-
-class _Same:
-    """Equal to another for the very same object."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other._value is self._value
-
-    __hash__ = None  # type: ignore[assignment]
-
-
-def _comparable(value: Any) -> Any:
-    """Return something that stays equal for as long as the value does. Of a large one, it takes the first entries."""
-    if value is None or isinstance(value, int | float | str | bytes | np.number):
-        return value if value == value else "nan"
-    if _is_shared(value):
-        return getattr(value, "value", None)
-    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim <= 1:
-        return value.shape, repr(value.reshape(-1)[:_SMALL].tolist())
-    if isinstance(value, list | tuple):
-        return len(value), [entry if type(entry) in (int, str) else _Same(entry) for entry in value[:_SMALL]]
-    return _Same(value)
 
 
 def _own_methods(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
@@ -167,7 +163,7 @@ def _data_names(code: Holdings) -> set[str]:
     """Name the attributes and variables that the code reads, without its functions and modules."""
     code_types = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, staticmethod, classmethod)
     names = {slot.name for slot in code.slots if not isinstance(slot.get(), code_types)}
-    if any(_is_shared(slot.get()) for slot in code.slots):
+    if any(is_shared(slot.get()) for slot in code.slots):
         names.add("value")
     # A setter may also make an attribute that the code looks for with a default.
     return names | (code.names.strings if code.names.used & {"getattr", "hasattr"} else set())
