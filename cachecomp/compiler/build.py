@@ -138,6 +138,8 @@ def _stage(request: Request, target: Target, just_built: bool, say: Say) -> _Sta
             if because := source.schema.unsplit_because:
                 raise IsRandom(f"{error} Its transform could not be taken out: {because}.") from None
             raise
+    if snapshot.graph:
+        snapshot.graph.note_read()
     if target.output.writable:
         for name, field in snapshot.fields.items():
             field.source.remember(field.memo, result.indexed[name].keys if result else field.keys)

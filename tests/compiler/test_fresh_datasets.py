@@ -436,11 +436,15 @@ def test_what_a_dataset_keeps_as_it_is_read_is_no_change_and_hides_none(change, 
     def make():
         dataset = Stateful()
         if peeks:
-            dataset[len(CALLS) % ROWS]
+            dataset[3]
         return dataset
 
     write_h5("data/x.h5", 1), Path("data/gain").write_text("1"), Path("data/shift").write_text("[1]")
-    assert_noticed(make, change)
+    first = build(dataset := make())
+    assert peeks or build(dataset) == first
+    assert build(make()) == first
+    change()
+    assert first != build(make()) == build(make())
 
 
 def test_a_memo_of_a_file_that_has_changed_since_is_not_served_to_a_new_dataset():

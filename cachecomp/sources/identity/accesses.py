@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import types
 from dataclasses import dataclass, field
 
@@ -49,7 +50,7 @@ def accesses_of(code: types.CodeType) -> Accesses:
     ops = [op for op in instructions_of(code) if op.opname != "EXTENDED_ARG"]
     emptying = emptying_stores(ops) if any(op.opname.startswith(_STORES) for op in ops) else ()
     for place, op in enumerate(ops):
-        start, name = op.positions and (op.positions.lineno, op.positions.col_offset), op.argval
+        start, name = _start(op), op.argval
         target = last_at.get(start)
         is_free = op.opcode in dis.hasfree and name in code.co_freevars
         if op.opcode in dis.hasname:
@@ -69,7 +70,7 @@ def accesses_of(code: types.CodeType) -> Accesses:
         elif op.opname in _LOADS and (name in _FILLING or name in _TAKING) and target:
             found.changed.add(target.name)
             found.called.add(target.name)
-            target.is_read = name in _TAKING
+            target.is_read = name in _TAKING or not _is_discarded(ops, place)
         elif op.opname in _LOADS or (op.opname == "LOAD_DEREF" and is_free):
             loads.append(load := _Load(name))
             last_at[start] = load
@@ -83,3 +84,15 @@ def accesses_of(code: types.CodeType) -> Accesses:
             found.imported.add(name.partition(".")[0])
     found.read = {load.name for load in loads if load.is_read}
     return found
+
+
+def _is_discarded(ops: list[dis.Instruction], place: int) -> bool:
+    """Whether the method that is loaded there is called for its effect alone, unlike a tensor's `add`."""
+    for op, following in itertools.pairwise(ops[place:]):
+        if op.opname.startswith("CALL") and _start(op) == _start(ops[place]):
+            return following.opname == "POP_TOP"
+    return False
+
+
+def _start(op: dis.Instruction) -> object:
+    return op.positions and (op.positions.lineno, op.positions.col_offset)

@@ -1,22 +1,23 @@
 """Tells the state that a dataset keeps as it is read (memos, counters, lazily opened files) from its data.
 
 Such state must not count, or reading a sample would make the cache stale. Data that reading also changes must count,
-so a name is passed over only if nothing reads it, or if it is known to have started empty.
+so a name is passed over only if nothing reads it, or if it is known to hold nothing but what builds have read into it.
 """
 
 import collections
 import contextlib
 import functools
 import inspect
-import os
+import io
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from cachecomp.sources.identity.accesses import Accesses, accesses_of
 from cachecomp.sources.identity.handles import handle_of
+from cachecomp.sources.identity.kinds import is_written_in_python
 from cachecomp.steps.serving import method_within
 
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__init_subclass__")
@@ -26,11 +27,12 @@ _CONTAINERS = (list, dict, set, collections.deque)
 
 @dataclass
 class _History:
-    """Which of an object's attributes, or of a function's variables, were not empty at two moments."""
+    """What is known of an object's attributes, or of a function's variables."""
 
-    at_first: frozenset[str]  # When a build first met it.
-    before_reading: frozenset[str] | None = None  # When the present build began, if that was noted.
-    was_built: bool = False
+    given: frozenset[str]  # Those that hold something which no build has put there.
+    before_reading: frozenset[str] | None = None  # Those that were not empty when the present build began, if noted.
+    left: dict[str, str] = field(default_factory=dict)  # A digest of each memo as the last build left it.
+    digest: bytes | None = None  # Of all the rest, when a build last identified it.
 
 
 _histories: dict[int, _History] = {}  # By the holder's id, for as long as it lives.
@@ -48,12 +50,16 @@ class OwnState:
             if is_own:
                 own.update(accesses_of(code))
         self._changed = self._reading.changed | self._reading.emptied
-        self._assigned = (self._reading.assigned | self._reading.emptied) - self._reading.counted
         self._changed_by_own = own.changed | own.emptied
         self._unread = self._changed_by_own - self._reading.read - others.read
         if own.named & SEARCHES:
             self._unread -= own.strings
         self._starts_empty = functools.cache(self._by_its_class)
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the user's code writes anywhere as it makes a sample."""
+        return bool(self._changed_by_own)
 
     def concerns(self, holder: Any, names: Iterable[str]) -> bool:
         """Whether reading may change any of these attributes or variables."""
@@ -77,12 +83,12 @@ class OwnState:
             return False
         if is_empty(value):
             return True
-        was_seen_empty = id(holder) in _histories and name not in _histories[id(holder)].at_first
+        was_seen_empty = id(holder) in _histories and name not in _histories[id(holder)].given
+        is_count = name in self._reading.counted and isinstance(value, int | float)
         if starts_empty is None:  # Other code may give some other object's attribute of that name a number.
-            return was_seen_empty and (name in self._reading.counted or not isinstance(value, int | float | str))
-        # Where reading would assign data, the user may have assigned other data instead.
-        is_assigned = is_property or name in self._assigned
-        return was_seen_empty or not (is_assigned and _is_data(value))
+            return was_seen_empty and (is_count or not isinstance(value, int | float | str))
+        # Whether the user or an earlier reading has filled it cannot be told.
+        return was_seen_empty or is_count or _is_open_file(value)
 
     def _by_its_class(self, kind: type, name: str) -> bool | None:
         """True if a class starts an attribute empty and reading changes it. False if other methods give it a value."""
@@ -108,21 +114,44 @@ def cached_properties(kind: type) -> set[str]:
     return {name for name, member in members if isinstance(member, functools.cached_property)}
 
 
-def _is_data(value: Any) -> bool:
-    is_array = hasattr(type(value), "__array__") and handle_of(value) is None
-    return is_array or isinstance(value, int | float | str | os.PathLike | list | tuple | dict | set)
+def _is_open_file(value: Any) -> bool:
+    """Whether it is a handle on a file or a database, or a dict of such."""
+    if type(value) is dict:
+        return all(item is None or _is_open_file(item) for item in value.values())
+    if handle_of(value):
+        return not isinstance(value, io.BytesIO | io.StringIO)
+    return not is_written_in_python(type(value)) and hasattr(type(value), "close") and not inspect.isgenerator(value)
 
 
-def note_unread(holder: Any, values: Mapping[str, Any]) -> None:
+def note_unread(holder: Any, values: Mapping[str, Any], digest_of: Callable[[Any], str]) -> None:
     """Note what an object or a function holds before a build reads any sample."""
     if history := _history(holder, values):
-        history.before_reading = _filled(values)
+        filled = history.before_reading = _filled(values)
+        untouched = {name for name in filled & history.left.keys() if digest_of(values[name]) == history.left[name]}
+        history.given = filled - untouched
 
 
-def note_built(holder: Any, values: Mapping[str, Any]) -> None:
+def note_built(holder: Any, values: Mapping[str, Any], digest: bytes) -> None:
     """Note that a build has identified an object or a function."""
     if history := _history(holder, values):
-        history.before_reading, history.was_built = None, True
+        history.before_reading, history.digest = None, digest
+
+
+def note_left(holder: Any, values: Mapping[str, Any], digest_of: Callable[[Any], str]) -> None:
+    """Note what a build leaves in memos, so that the next can tell whether anything else has written to them."""
+    if history := _histories.get(id(holder)):
+        history.left = {name: digest_of(values[name]) for name in _filled(values) - history.given}
+
+
+def has_changed(holder: Any, digest: bytes) -> bool:
+    """Whether an earlier build of this process found the object otherwise."""
+    return id(holder) in _histories and _histories[id(holder)].digest not in (None, digest)
+
+
+def distrust(holder: Any, name: str) -> None:
+    """Count a memo as data from now on, until it is emptied."""
+    if history := _histories.get(id(holder)):
+        history.given |= {name}
 
 
 def was_filled_before(holder: Any, name: str) -> bool:
@@ -133,7 +162,7 @@ def was_filled_before(holder: Any, name: str) -> bool:
 
 def was_built(holder: Any) -> bool:
     """Whether an earlier build of this process has met the object."""
-    return id(holder) in _histories and _histories[id(holder)].was_built
+    return id(holder) in _histories and _histories[id(holder)].digest is not None
 
 
 def _history(holder: Any, values: Mapping[str, Any]) -> _History | None:

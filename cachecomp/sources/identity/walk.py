@@ -58,6 +58,7 @@ class GraphWalk(DataWalk):
         self.others = Accesses()  # Of the part of that which may run, though nothing names it.
         self.holders: list[tuple[Any, Mapping[str, Any]]] = []  # Objects and functions, with what each holds by name.
         self.memos: list[tuple[Any, str]] = []  # Where the dataset keeps what it has read: a holder, and a name.
+        self.digests: dict[int, bytes] = collections.defaultdict(bytes)  # Of what each holder holds, by its id.
         self.files: set[str] = set()  # Those of open handles.
         self.packages: set[str] = set()
         self.reads_unseen = False
@@ -175,7 +176,9 @@ class GraphWalk(DataWalk):
         if type(values.get(_BUILT_FROM_A_SET)) is dict:
             values = {**values, _BUILT_FROM_A_SET: sorted(values[_BUILT_FROM_A_SET].items())}
         counted = [name for name in sorted(values, key=str) if not self._is_own_state(holder, name, values[name])]
-        return self._joined([repr(counted).encode(), *(self.digest(values[name]) for name in counted)])
+        digest = self._joined([repr(counted).encode(), *(self.digest(values[name]) for name in counted)])
+        self.digests[id(holder)] += digest
+        return digest
 
     def _is_own_state(self, holder: Any, name: str, value: Any) -> bool:
         if self._state is None:
@@ -327,6 +330,8 @@ class GraphWalk(DataWalk):
             holder = type(instance).__mro__[member.place - 1] if member.place else instance
             if self._is_own_state(holder, member.name, member.value):
                 return
+            if not functions:
+                self.digests[id(holder)] += self.digest(member.value)
         elif not _own(member):  # The library's version stands for it.
             for function in functions:
                 self._note_code(function)
