@@ -52,7 +52,7 @@ class GuardedRows:
                     item = row.item
                     if seen.sites:
                         guard.review(functools.partial(self.content, row), functools.partial(self._again, item))
-                    elif number % self.run_again_every == 0:
+                    elif number % self.run_again_every == 0 or guard.is_checking_counts:
                         self._run_again(item, row)
                     yield row
                 # Reading the generators' states after each row would cost far more than a small row does.

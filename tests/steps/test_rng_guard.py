@@ -518,11 +518,6 @@ def test_what_depends_on_the_epoch_is_refused(tmp_path):
     for dataset in (Curriculum(), data.Subset(Curriculum(), [1]), SharedEpoch()):
         with pytest.raises(IsRandom, match=r"depends on the epoch.*set_epoch changes.*@cachecomp\.cached"):
             cachecomp.build(dataset, tmp_path)
-    with pytest.raises(IsRandom, match=r"through `epoch`.*out of cached"):
-        cachecomp.build(Logged(), tmp_path, transform=cached(Step()))
-    for epoch in (0, torch.zeros(1), multiprocessing.Value("i", 0)):
-        with pytest.raises(IsRandom, match="through `epoch`"):
-            cachecomp.build(Made(lambda self, n: n + (self.epoch is None), epoch=epoch), tmp_path)
     recordings = Made(lambda self, n: self.records[n]["epoch"], records=[{"epoch": n} for n in range(100)])
     assert_serves(cachecomp.build(recordings, tmp_path / "eeg"), recordings)
     dataset = Logged()
@@ -753,3 +748,141 @@ def test_an_edit_anywhere_in_a_setting_is_found_when_an_epoch_begins(tmp_path, m
         list(loader)
     setter(dataset, 90, 0)
     assert len(list(loader)) == 2
+
+
+class Phases(Made):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+class PhasesByDefault(Phases):
+    epoch = 0
+
+
+class PhasesByProperty(Phases):
+    epoch = property(lambda self: self.stored, lambda self, epoch: setattr(self, "stored", epoch))
+
+
+class StreamedPhases(Stream):
+    set_epoch = Phases.set_epoch
+
+
+def in_training(self, index):
+    return index + (self.train and index == ODD and self.epoch > 100)
+
+
+@pytest.mark.parametrize("kind", [Phases, PhasesByDefault, PhasesByProperty, StreamedPhases])
+def test_the_epoch_counts_only_where_a_sample_reads_it(tmp_path, kind):
+    dataset, members = kind(in_training, train=True), dict(vars(kind))
+    if kind is not PhasesByDefault:
+        dataset.set_epoch(0)
+    with pytest.raises(IsRandom, match=r"depends on the epoch on .*, through `epoch`, which .*set_epoch changes"):
+        cachecomp.build(dataset, tmp_path)
+    dataset.train = False
+    cache = cachecomp.build(dataset, tmp_path)
+    dataset.set_epoch(200)
+    assert list(cache) == list(range(100))
+    assert all(vars(kind).get(name) is members.get(name) for name in ("epoch", "set_epoch"))
+
+
+def test_an_epoch_that_is_read_with_a_default_is_seen(tmp_path):
+    def make(self, index):
+        return index + (self.train and getattr(self, "epoch", 0) > 100)
+
+    with pytest.raises(IsRandom, match="depends on the epoch"):
+        cachecomp.build(Phases(make, train=True), tmp_path)
+    assert cachecomp.build(Phases(make, train=False), tmp_path)[3] == 3
+
+
+def test_an_epoch_that_went_into_a_memo_is_still_watched(tmp_path):
+    def make(self, index):
+        if self.offset is None:
+            self.offset = self.epoch
+        return index + self.offset
+
+    dataset = Phases(make, epoch=0, offset=None)
+    with pytest.raises(cachecomp.CacheError, match="epoch"):
+        cache = cachecomp.build(dataset, tmp_path)
+        dataset.set_epoch(1)
+        cache[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: 30, lambda dataset: setattr(dataset, "epoch", 31)),
+        (lambda: torch.tensor(30), lambda dataset: dataset.epoch.add_(1)),
+        (lambda: multiprocessing.Value("i", 30), lambda dataset: setattr(dataset.epoch, "value", 31)),
+    ],
+)
+def test_an_epoch_without_a_setter_is_stored_and_watched(tmp_path, make, change):
+    dataset = Made(lambda self, n: n * int(getattr(self.epoch, "value", self.epoch)), epoch=make())
+    cache = cachecomp.build(dataset, tmp_path)
+    assert cache[2] == 60
+    change(dataset)
+    with pytest.raises(cachecomp.CacheError, match="`epoch` was changed"):
+        cache[2]
+
+
+def test_the_epoch_of_a_cached_step_or_method_is_watched(tmp_path):
+    cache = cachecomp.build(Logged(), tmp_path / "step", transform=cached(step := Step()))
+    step.epoch = 100
+    with pytest.raises(cachecomp.CacheError, match="edited"):
+        cache[0]
+
+    class Windows(data.Dataset):
+        def __init__(self):
+            self.epoch = 30
+
+        def __len__(self):
+            return 9
+
+        @cached
+        def load(self, index):
+            return range(9)[index] * self.epoch
+
+        def __getitem__(self, index):
+            return self.load(index)
+
+    cache = cachecomp.build(Windows(), tmp_path / "method")
+    assert cache[2] == 60
+    with pytest.raises((cachecomp.CacheError, AttributeError), match="epoch"):
+        cache.epoch = 31
+        cache[2]
+
+
+VISITS = {
+    "array": lambda: np.zeros(100, int),
+    "bytes": lambda: np.zeros(100, np.uint8),
+    "tensor": lambda: torch.zeros(100),
+    "list": lambda: [0] * 100,
+    "dict": lambda: dict.fromkeys(range(1000), 0),
+    "Counter": collections.Counter,
+}
+
+
+@pytest.mark.parametrize("name", VISITS)
+def test_counts_of_visits_are_refused_if_they_decide_the_sample(tmp_path, name):
+    def make(self, index):
+        self.visits[index] += 1
+        return -index if self.decides and self.visits[index] > 99 else index
+
+    with pytest.raises(IsRandom, match="count of its calls, `visits`"):
+        cachecomp.build(Made(make, visits=VISITS[name](), decides=True), tmp_path)
+    dataset = Made(make, visits=VISITS[name](), decides=False)
+    assert list(cachecomp.build(dataset, tmp_path)) == list(range(100))
+    assert dataset.visits[0] < 99
+
+
+@pytest.mark.parametrize(
+    "make", [itertools.count, lambda: itertools.count(0, 0.5), lambda: itertools.cycle([0] * 5000 + [9999])]
+)
+def test_a_count_or_cycle_is_refused_if_it_decides_the_sample(tmp_path, make):
+    def sample(self, index):
+        return -index if next(self.ticks) > 5000 and self.decides else index
+
+    with pytest.raises(IsRandom, match="count of its calls, `ticks`"):
+        cachecomp.build(Made(sample, ticks=make(), decides=True), tmp_path)
+    dataset = Made(sample, ticks=(ticks := make()), decides=False)
+    assert list(cachecomp.build(dataset, tmp_path)) == list(range(100))
+    assert dataset.ticks is ticks

@@ -6,6 +6,7 @@ is run again with those values changed, and the seeds are compared: they show ra
 
 import collections
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +18,8 @@ from cachecomp.errors import CacheError
 from cachecomp.steps import rng
 from cachecomp.steps.code_names import names_in
 from cachecomp.steps.randomness import hooks
+from cachecomp.steps.randomness.counters import Counters
+from cachecomp.steps.randomness.epochs import epoch_values, reads_reported
 from cachecomp.steps.randomness.holdings import Holdings
 from cachecomp.steps.randomness.hooks import patches
 from cachecomp.steps.randomness.observation import (
@@ -27,8 +30,6 @@ from cachecomp.steps.randomness.observation import (
     global_states,
     observed,
 )
-from cachecomp.steps.randomness.patches import Slot
-from cachecomp.steps.randomness.setters import epoch_dependence
 
 Result = TypeVar("Result")
 # Makes a sample again, and returns something to compare. Its argument is True if what the code reads is made up.
@@ -37,7 +38,6 @@ Again = Callable[[bool], Any]
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID", "OMPI_COMM_WORLD_RANK")
 _VARIATIONS = (1, 2, 3)
 _CHECKS_FOR_EACH_PATH = 3  # A seed such as `index * epoch` shows nothing on the first sample.
-_LATE_COUNTS = (720_720_000 - 1, 720_720_000, 1_000_003)  # Either side of a multiple of most periods, and a prime.
 
 
 class IsRandom(CacheError):
@@ -66,6 +66,19 @@ def draws(source: str) -> Finding:
     return Finding("draws random numbers", f"from {source}")
 
 
+def follows_epoch(description: str) -> Finding:
+    """The finding for code that reads a value which changes with the epoch."""
+    return Finding("depends on the epoch", f"through {description}")
+
+
+def certain_finding(seen: Observation) -> Finding | None:
+    """Return what a sample has done that no further run could excuse."""
+    if seen.epoch:
+        return follows_epoch(seen.epoch)
+    source = seen.random_source()
+    return draws(source) if source else None
+
+
 def differs() -> Finding:
     """The finding for code that gave two results for one sample."""
     return Finding("gave another result when it was run again")
@@ -79,7 +92,11 @@ class StoredCode:
         self.entry_points = entry_points
         self._roots = [*entry_points, *held]
         self.holdings = Holdings(self._roots)
+        # Each by itself, since a step's `epoch` is not the one that the dataset's `set_epoch` changes.
+        values = [value for entry in entry_points for value in epoch_values(Holdings([entry], by_name=True))]
+        self.epoch_values = [value for value in values if value.kind]
         self.checks: collections.Counter[frozenset[Any]] = collections.Counter()  # For each path through the code.
+        self.counts_calls = False
 
     def look_again(self) -> None:
         """Find what it has made since it was last looked at."""
@@ -91,10 +108,11 @@ class StoredCode:
 
 
 def check_code(entry_points: Sequence[Any], remedy: str) -> None:
-    """Refuse code that reads an epoch which the training loop sets, or that draws where no hook could see it."""
+    """Refuse code that may read the epoch, or draw, where no hook could see it."""
     code = Holdings(entry_points, by_name=True)
-    if dependence := epoch_dependence(code):
-        raise Finding(f"depends on the epoch, through {dependence}").refusal(None, remedy)
+    for value in epoch_values(code):
+        if value.kind is None:
+            raise follows_epoch(value.description).refusal(None, remedy)
     if devices := code.names.strings & {"/dev/random", "/dev/urandom"}:
         raise draws(min(devices)).refusal(None, remedy)
     for function in code.functions:
@@ -157,8 +175,8 @@ class RngGuard:
     def review(self, content: Callable[[], Any], again: Again) -> None:
         """Judge the sample that was just made, which has seeded a generator or read a value that varies."""
         seen = self.seen
-        if source := seen.random_source():
-            raise draws(source)
+        if finding := certain_finding(seen):
+            raise finding
         self._put_back_globals(seen)
         self.seen = Observation(seen.baseline)
         if self.is_new_path(seen.sites) or seen.drew_before_setting:
@@ -169,10 +187,15 @@ class RngGuard:
     def is_new_path(self, sites: Iterable[Any]) -> bool:
         """Tell whether samples that take this way through the code are yet to be checked, and count this one."""
         path = frozenset(sites)
-        if self._code.checks[path] >= (_CHECKS_FOR_EACH_PATH if path else 1):
+        if self._code.checks[path] >= (_CHECKS_FOR_EACH_PATH if path or self._code.counts_calls else 1):
             return False
         self._code.checks[path] += 1
         return True
+
+    @property
+    def is_checking_counts(self) -> bool:
+        """Whether the code counts its calls, and too few samples have yet been tried with later counts."""
+        return self._code.counts_calls and self._code.checks[frozenset()] < _CHECKS_FOR_EACH_PATH
 
     def drew_from_globals(self) -> bool:
         """Tell whether a global generator has moved that the code had not seeded."""
@@ -210,12 +233,13 @@ class RngGuard:
     def check(self, content: Any, again: Again) -> None:
         """Run a sample again in all the ways that could show it to be random. `content` is what it gave."""
         self.look_again()
-        counts = [(slot, slot.get()) for slot in self._code.holdings.slots if type(slot.get()) is int]
+        counters = Counters(self._code.holdings)
         run = self._check_draws(content, again)
-        counters = _risen(counts)
+        counts_calls = counters.have_moved()
+        self._code.counts_calls |= counts_calls
         may_seed_held = self._held and self._code.holdings.names.used & {"seed", "manual_seed"}  # No hook sees that.
         is_seeded = bool(run.seeds or may_seed_held) or self.moved_held()
-        if not (is_seeded or run.reads or counters):
+        if not (is_seeded or run.reads or counts_calls):
             return
         second = self._run(again)
         if second.seeds != run.seeds:  # The first may have filled a memo.
@@ -224,8 +248,8 @@ class RngGuard:
             raise draws("a generator whose seed changes each time")
         for source in sorted(run.reads | self._read_without_hooks()):
             self._check_source(source, second, again, is_seeded)
-        if self._is_alone():
-            self._check_counters([slot for slot, _ in _risen(counters)], second, again)
+        if counts_calls and self._is_alone():
+            self._check_counters(second, again)
 
     def _check_draws(self, content: Any, again: Again) -> _Run:
         """Run a sample again, and see that it draws only from generators that it seeds, and gives `content`."""
@@ -252,16 +276,13 @@ class RngGuard:
                 self._compare(plain, again, source, variation, only_seeds)
         self._run(again)  # So that code which has switched to a made-up worker's handle switches back.
 
-    def _check_counters(self, counters: Sequence[Slot], plain: _Run, again: Again) -> None:
+    def _check_counters(self, plain: _Run, again: Again) -> None:
         """See that a sample is the same after many more calls."""
-        for slot in counters:
-            count = slot.get()
-            try:
-                for late in _LATE_COUNTS:
-                    slot.set(late)
-                    self._compare(plain, again, f"a count of its calls, `{slot.name}`")
-            finally:
-                slot.set(count)
+        counters, run = Counters(self._code.holdings), functools.partial(self._run, again)
+        run()  # What moves only once is a memo.
+        with contextlib.closing(counters.later(run)) as names:
+            for name in names:
+                self._compare(plain, again, f"a count of its calls, `{name}`")
 
     def _compare(
         self, plain: _Run, again: Again, source: str, variation: Variation | None = None, only_seeds: bool = False
@@ -327,8 +348,8 @@ class RngGuard:
                 observed.reset(token)
             drew = _drew(seen) or _numba_moved(numba)
             self._put_back_globals(seen)
-        if source := seen.random_source():
-            raise draws(source)
+        if finding := certain_finding(seen):
+            raise finding
         states = self._held_states()
         return _Run(content, seen.all_seeds(), states, states != before, drew, seen.reads)
 
@@ -348,6 +369,8 @@ class RngGuard:
     def _take_holdings(self) -> None:
         holdings = self._code.holdings
         hooks.install(holdings)
+        for value in self._code.epoch_values:
+            patches.enter((value.kind, value.name), functools.partial(reads_reported, value))
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         for generator in (*holdings.generators, *on_gpus):
             if id(generator) not in self._held:
@@ -371,11 +394,6 @@ class RngGuard:
 def _drew(seen: Observation) -> bool:
     states = global_states()
     return seen.drew_before_setting or any(states[key] != seen.baseline[key] for key in states.keys() - seen.seeded)
-
-
-def _risen(counts: Iterable[tuple[Slot, Any]]) -> list[tuple[Slot, Any]]:
-    """Keep the slots whose numbers have gone up, with the new numbers."""
-    return [(slot, now) for slot, before in counts if type(now := slot.get()) is int and now > before]
 
 
 def _numba_states() -> list[Any]:

@@ -57,6 +57,7 @@ class Observation:
         self.drew_before_setting = False  # From a global generator, whose state it then replaced.
         self.has_seeded_opencv = False
         self.source: str | None = None  # One that is random beyond doubt.
+        self.epoch: str | None = None  # A value that it has read, and that changes with the epoch.
         self.torch_generators: list[torch.Generator] = []
         self.unseeded: list[Unseeded] = []
         self.numpy_entropy: dict[int, tuple[Any, ...]] = {}  # What numpy took and did not discard, and at which site.

@@ -1,49 +1,29 @@
 """Finds the values that stored code reads and that a training loop may change: an epoch, a size, a seed."""
 
 import collections
+import functools
 import re
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from cachecomp.errors import CacheError
-from cachecomp.steps.code_names import CodeNames, methods_reached, names_in
-from cachecomp.steps.packages import release_of
+from cachecomp.steps.randomness.epochs import epoch_values
 from cachecomp.steps.randomness.holdings import Holdings
+from cachecomp.steps.randomness.methods import changed_by, is_own, names_in_all, own_methods
 from cachecomp.steps.randomness.patches import ABSENT, Slot
-from cachecomp.steps.randomness.watched import Watched, is_number, is_shared
+from cachecomp.steps.randomness.watched import Watched, is_number
 
 _EPOCH_VALUE = re.compile(r"_*((cur|curr|current|train|global)_)?epoch(_(id|idx|index|num|number))?", re.IGNORECASE)
-_EPOCH_METHOD = re.compile(r"_*(set|on|new|next|step|update|start|begin|end|advance)_(\w+_)?epoch(_\w+)?")
 _SEEDING = {"default_rng", "RandomState", "Random", "SeedSequence", "Generator", "seed", "manual_seed", "setRNGSeed"}
 _SEEDING |= {"seed_everything", "set_seed", "hash", "hashlib", "crc32"}
+_MOST_ALIKE = 4  # Objects with an attribute of one name, for it to be a setting.
 _MOST_OBJECTS = 8  # The dataset comes first, then what it wraps.
 _DEPTH = 4  # Levels of containers that are compared, as in a list of records that hold lists of boxes.
-
-
-def epoch_dependence(code: Holdings) -> str | None:
-    """Say how code that was followed by name depends on the epoch, if it does.
-
-    That is read from the code, since a schedule may change nothing before the hundredth epoch.
-    """
-    read = code.names.used | code.names.strings
-    for owner in code.objects:
-        for name, method in _own_methods(type(owner)):
-            if not _EPOCH_METHOD.fullmatch(name) or method in code.functions:
-                continue
-            if changed := _changed_by(type(owner), name) & read & _data_names(code):
-                return f"`{min(changed)}`, which {type(owner).__name__}.{name} changes"
-    for slot in _without_records(code.slots, most=1):
-        if _EPOCH_VALUE.fullmatch(str(slot.name)) and slot.name not in code.names.changed and is_number(slot.get()):
-            return f"`{slot.name}`"
-    for owner in code.objects:
-        if "current_epoch" in read and release_of(type(owner).__module__) and hasattr(type(owner), "current_epoch"):
-            return f"{type(owner).__name__}.current_epoch"
-    return None
 
 
 class Settings:
@@ -59,19 +39,24 @@ class Settings:
             earlier._release(code.slots)
         settable: set[str] = set()
         for kind in set(map(type, code.objects)):
-            for name, method in _own_methods(kind):
+            for name, method in own_methods(kind):
                 if not name.startswith("_") and method not in code.functions:
-                    settable |= _changed_by(kind, name)
-        own = _joined(names_in(function.__code__) for function in code.functions if _is_own(function))
+                    settable |= changed_by(kind, name)
+        own = names_in_all(filter(is_own, code.functions))
         seeds = frozenset() if _SEEDING.isdisjoint(own.used) else own.used | own.strings
         # Code that writes into a local variable may be filling in its records, which is no edit of the user's.
         depth = 1 if "" in own.changed else _DEPTH
+        # A build fails if a sample reads one of these, unless an earlier read has left the result in a memo.
+        unread = set() if _keeps_state(code) else {value.name for value in epoch_values(code)}
         self._watched: list[Watched] = []
         for slot in [*_without_records(code.slots), *_unset_attributes(code)]:
             value = slot.get()
             if slot.name in code.names.changed or callable(value) or isinstance(value, types.ModuleType):
                 continue
-            if slot.name in settable or (slot.name in seeds and _may_be_seed(value)):
+            if slot.name in unread:
+                continue
+            is_epoch = _EPOCH_VALUE.fullmatch(str(slot.name))
+            if slot.name in settable or ((is_epoch or slot.name in seeds) and _may_be_seed(value)):
                 self._watched.append(Watched(slot, depth))
         self._of_caches.add(self)
 
@@ -100,6 +85,16 @@ class Settings:
         ]
 
 
+def _keeps_state(code: Holdings) -> bool:
+    """Tell whether making one sample may leave something for the next."""
+    return any(
+        slot.name in code.names.changed
+        or isinstance(slot.get(), functools.cached_property)
+        or hasattr(type(slot.get()), "cache_info")
+        for slot in code.slots
+    )
+
+
 def _may_be_seed(value: Any) -> bool:
     """Tell whether it is a number, a table of whole numbers, or yet to be set. Flags and pixels are no seeds."""
     if isinstance(value, bool):
@@ -114,14 +109,10 @@ def _may_be_seed(value: Any) -> bool:
     return isinstance(value, range | np.random.SeedSequence)
 
 
-def _is_own(function: types.FunctionType) -> bool:
-    return not release_of(function.__globals__.get("__name__"))
-
-
-def _without_records(slots: Sequence[Slot], most: int = 4) -> list[Slot]:
+def _without_records(slots: Sequence[Slot]) -> list[Slot]:
     """Leave out the names that many objects have. Those are fields of the data, such as the epoch of an EEG."""
     counts = collections.Counter(slot.name for slot in slots if not isinstance(slot.holder, type))
-    return [slot for slot in slots if counts[slot.name] <= most]
+    return [slot for slot in slots if counts[slot.name] <= _MOST_ALIKE]
 
 
 def _unset_attributes(code: Holdings) -> list[Slot]:
@@ -135,42 +126,7 @@ def _unset_attributes(code: Holdings) -> list[Slot]:
             for slot in code.slots
             if isinstance(slot.holder, type) and isinstance(owner, slot.holder) and is_number(slot.get())
         }
-        if code.names.used & {"getattr", "hasattr"} and any(_own_methods(type(owner))):
+        if code.names.used & {"getattr", "hasattr"} and any(own_methods(type(owner))):
             names |= {name for name in code.names.strings if name.isidentifier() and not hasattr(type(owner), name)}
         slots += [Slot(vars(owner), name) for name in sorted(names - vars(owner).keys())]
     return slots
-
-
-def _own_methods(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
-    """Yield the methods of a class that the user wrote."""
-    for base in kind.__mro__:
-        for name, member in vars(base).items():
-            if isinstance(member, staticmethod | classmethod):
-                member = member.__func__
-            if isinstance(member, types.FunctionType) and _is_own(member):
-                yield name, member
-
-
-def _changed_by(kind: type, name: str) -> frozenset[str]:
-    """Name what a method changes, itself or through the methods that it calls."""
-    names = _joined(names_in(method.__code__) for method in methods_reached(kind, [name]))
-    if names.used & {"shuffle", "seed", "manual_seed", "copy_", "sort"}:  # These change what they are given.
-        return names.changed | names.used
-    return names.changed
-
-
-def _data_names(code: Holdings) -> set[str]:
-    """Name the attributes and variables that the code reads, without its functions and modules."""
-    code_types = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, staticmethod, classmethod)
-    names = {slot.name for slot in code.slots if not isinstance(slot.get(), code_types)}
-    if any(is_shared(slot.get()) for slot in code.slots):
-        names.add("value")
-    # A setter may also make an attribute that the code looks for with a default.
-    return names | (code.names.strings if code.names.used & {"getattr", "hasattr"} else set())
-
-
-def _joined(all_names: Iterable[CodeNames]) -> CodeNames:
-    joined = CodeNames()
-    for names in all_names:
-        joined = joined.joined(names)
-    return joined

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from cachecomp.steps.fingerprint import fingerprint
-from cachecomp.steps.randomness.guard import Finding, RngGuard, StoredCode, check_code, differs, draws
+from cachecomp.steps.randomness.guard import Finding, RngGuard, StoredCode, certain_finding, check_code, differs, draws
 from cachecomp.steps.randomness.remedies import FOR_ITERABLE
 
 Result = TypeVar("Result")
@@ -37,8 +37,8 @@ class StreamGuard:
             guard.seen.unseeded = self._unseeded
             samples = guard.call(read)
             self._taken += len(samples)
-            if source := guard.seen.random_source():
-                raise self._refusal(draws(source))
+            if finding := certain_finding(guard.seen):
+                raise self._refusal(finding)
             # The stream goes on from whatever the training loop has drawn since, even if it has seeded the generator.
             if guard.drew_from_globals() or guard.seen.seeded:
                 raise self._refusal(draws("a global generator"))

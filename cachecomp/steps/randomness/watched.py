@@ -87,7 +87,7 @@ class _Content:
 
     @staticmethod
     def _digest_of(value: Any) -> str:
-        return _start_of(value) if is_shared(value) else fingerprint(value)  # type: ignore[no-any-return]
+        return _start_of(value) if is_shared(value) else fingerprint(value)
 
 
 def _remembered(value: Any, depth: int) -> Any:
