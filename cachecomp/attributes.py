@@ -16,7 +16,7 @@ import torch
 
 from cachecomp.errors import CacheError
 from cachecomp.kernels.ops import Ints
-from cachecomp.steps.code_names import methods_reached, names_in
+from cachecomp.steps.code_names import CodeNames, methods_reached, names_in
 from cachecomp.steps.copies import blank_object
 from cachecomp.steps.recognise import is_pipeline
 from cachecomp.store.manifest import Manifest
@@ -122,10 +122,12 @@ class SourceAttributes:
         attributes = vars(self._view)
         before = dict(attributes)
         result = method(*args, **named)
-        reached = methods_reached(self._kind, ["__getitem__", "__getitems__", "__len__"])
-        decisive = {name for function in reached for name in names_in(function.__code__).used}
-        own = {name for function in reached for name in names_in(function.__code__).changed}
-        opened_lazily = {name for name in own if before.get(name) is None}
+        names = self._names_in(["__getitem__", "__getitems__", "__len__"])
+        decisive = set(names.used)
+        opened_lazily = {name for name in names.changed if before.get(name) is None}
+        if method.__name__ == "set_epoch":  # Frameworks call it. The build has seen that no sample reads its numbers.
+            numbers = {name for name in decisive if isinstance(attributes.get(name), int | float)}
+            decisive -= numbers - self._names_in(["__len__"]).used
         for name in sorted(decisive - opened_lazily):
             if attributes.get(name) is not before.get(name):
                 attributes.clear()
@@ -135,6 +137,11 @@ class SourceAttributes:
                     "the build, or put @cachecomp.cached on the dataset's loading method to keep the rest live."
                 )
         return result
+
+    def _names_in(self, methods: list[str]) -> CodeNames:
+        """What some of the dataset's methods mention, with those that they call."""
+        found = [names_in(function.__code__) for function in methods_reached(self._kind, methods)]
+        return functools.reduce(CodeNames.joined, found, CodeNames())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SourceAttributes":
         return SourceAttributes(self._values, self._kind, self._kept, self._stored)

@@ -106,6 +106,31 @@ def test_the_dataset_under_a_subset_cannot_be_edited_unnoticed(tmp_path):
         cache[0]
 
 
+class Validation(data.Dataset):
+    def __init__(self):
+        self.epoch, self.is_training = 0, False
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index + self.epoch if self.is_training else index
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def train(self):
+        self.is_training = True
+
+
+def test_an_epoch_that_no_sample_reads_can_be_set(tmp_path):
+    cache = cachecomp.build(Validation(), tmp_path)
+    cache.set_epoch(3)
+    with pytest.raises(cachecomp.CacheError, match="sets `is_training`"):
+        cache.train()
+    assert list(cache) == [0, 1, 2, 3]
+
+
 def test_spawned_workers_have_the_attributes_and_the_cached_methods(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("""

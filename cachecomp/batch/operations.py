@@ -27,6 +27,7 @@ class ColumnOperations:
         self.leaf, self.shape = leaf, tuple(side or 0 for side in shape)
         self._calls: list[OnRows] = []
         self._copies = False  # Whether any makes new numbers or moves them. `.float()` on floats does not.
+        self._is_elementwise = True
         for step in steps:
             if not (step.is_operation and self.leaf.kind in _TENSORS and self.shape and all(self.shape)):
                 break
@@ -41,7 +42,9 @@ class ColumnOperations:
         """Apply the operations to stacked rows, which they may change."""
         if not self._copies:
             return self._apply(column)
-        result = allocate((len(column), *self.shape), torch_dtype(self.leaf))
+        shape, dtype = (len(column), *self.shape), torch_dtype(self.leaf)
+        fits = self._is_elementwise and (column.shape, column.dtype) == (shape, dtype)
+        result = column if fits else allocate(shape, dtype)
         rows = max(1, tuning.STAGE_CHUNK_BYTES * len(column) // max(1, result.nbytes))
         for start in range(0, len(column), rows):  # What is in between stays in the CPU's cache.
             result[start : start + rows] = self._apply(column[start : start + rows])
@@ -64,6 +67,7 @@ class ColumnOperations:
             call = operation
         elif step.name in REARRANGING and leaf.dtype == self.leaf.dtype:
             call = _rearranging(operation, self.shape)
+            self._is_elementwise = False
         else:
             return False
         is_same_memory = result.data_ptr() == row.data_ptr() and result.is_contiguous()
