@@ -30,13 +30,19 @@ def named_by(graph: ObjectGraph, rows: int | None, written: Collection[str]) -> 
         # A whole path says nothing of the other files in a folder, but "a.txt" or ".txt" may.
         endings = " ".join(sorted({folders.ending_of(text) for text in texts - named_files} - {""}))
         limit = tuning.NAMED_FOLDER_FILES + tuning.NAMED_FOLDER_FILES_PER_ROW * (rows or tuning.NAMED_FOLDER_FILES)
+        in_trees: set[str] = set()  # The endings that were found there.
         for folder in [*trees, *levels]:
-            is_tree = folder in trees
-            listed = list(itertools.islice(folders.data_files(folder, set(endings.split()), is_tree), limit + 1))
+            is_tree, wanted = folder in trees, set(endings.split())
+            if folder == os.curdir and not any(_PLACEHOLDER.split(text)[0] in (".", "./") for text in texts):
+                # The string "a.png" stands for a file in a named folder, and not for the plots that are saved here.
+                wanted -= in_trees - {folders.ending_of(file) for file in named_files if not os.path.dirname(file)}
+            listed = list(itertools.islice(folders.data_files(folder, wanted, is_tree), limit + 1))
+            if is_tree:
+                in_trees.update(map(folders.ending_of, listed))
             if len(listed) > limit:
                 found.add(observe("unseen", f"it may read any of over {limit:,} files in {folder}", LARGE_FOLDER))
             else:
-                found.add(of_names("tree" if is_tree else "level", folder, listed, endings))
+                found.add(of_names("tree" if is_tree else "level", folder, listed, " ".join(sorted(wanted))))
                 files.update(listed)
         for folder, named_endings in _folders_beside(named_files, texts).items():
             wanted = {*endings.split(), *named_endings}

@@ -7,6 +7,7 @@ import types
 from dataclasses import dataclass, field
 
 from cachecomp.sources.identity.empty_values import emptying_stores
+from cachecomp.sources.identity.uses import start_of, uses_in
 from cachecomp.steps.fingerprint import instructions_of
 
 _FILLING = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end", "remove", "update"}
@@ -23,12 +24,12 @@ class Accesses:
     strings: set[str] = field(default_factory=set)  # Its constants, which `getattr` may take.
     read: set[str] = field(default_factory=set)  # Otherwise than to change them, as `self.calls += 1` does.
     changed: set[str] = field(default_factory=set)  # Assigned, or filled as in `self.memo[key] = …`.
-    assigned: set[str] = field(default_factory=set)  # Those that are given a new value, as in `self.rows = load()`.
     counted: set[str] = field(default_factory=set)  # Those that are changed as in `self.calls += 1`.
     called: set[str] = field(default_factory=set)  # Those that a method such as `add` changes, if they are containers.
     emptied: set[str] = field(default_factory=set)  # Assigned None, 0 or an empty container.
     globals: set[str] = field(default_factory=set)
     imported: set[str] = field(default_factory=set)
+    uses: set[tuple[str, str]] = field(default_factory=set)  # What becomes of each name's value.
 
     def update(self, other: "Accesses") -> None:
         for kind, names in vars(other).items():
@@ -50,7 +51,7 @@ def accesses_of(code: types.CodeType) -> Accesses:
     ops = [op for op in instructions_of(code) if op.opname != "EXTENDED_ARG"]
     emptying = emptying_stores(ops) if any(op.opname.startswith(_STORES) for op in ops) else ()
     for place, op in enumerate(ops):
-        start, name = _start(op), op.argval
+        start, name = start_of(op), op.argval
         target = last_at.get(start)
         is_free = op.opcode in dis.hasfree and name in code.co_freevars
         if op.opcode in dis.hasname:
@@ -61,8 +62,6 @@ def accesses_of(code: types.CodeType) -> Accesses:
             if target and target.name == name:
                 target.is_read = False
                 found.counted.add(name)
-            elif place not in emptying:
-                found.assigned.add(name)
             (found.emptied if place in emptying else found.changed).add(name)
         elif op.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") and target:
             found.changed.add(target.name)
@@ -82,6 +81,7 @@ def accesses_of(code: types.CodeType) -> Accesses:
             found.strings.add(name)
         elif op.opname == "IMPORT_NAME":
             found.imported.add(name.partition(".")[0])
+    found.uses = uses_in(code, ops)
     found.read = {load.name for load in loads if load.is_read}
     return found
 
@@ -89,10 +89,6 @@ def accesses_of(code: types.CodeType) -> Accesses:
 def _is_discarded(ops: list[dis.Instruction], place: int) -> bool:
     """Whether the method that is loaded there is called for its effect alone, unlike a tensor's `add`."""
     for op, following in itertools.pairwise(ops[place:]):
-        if op.opname.startswith("CALL") and _start(op) == _start(ops[place]):
+        if op.opname.startswith("CALL") and start_of(op) == start_of(ops[place]):
             return following.opname == "POP_TOP"
     return False
-
-
-def _start(op: dis.Instruction) -> object:
-    return op.positions and (op.positions.lineno, op.positions.col_offset)

@@ -18,6 +18,8 @@ from cachecomp.sources.identity.data_walk import SCALARS, DataWalk
 from cachecomp.sources.identity.handles import handle_of, is_instance, position_of
 from cachecomp.sources.identity.own_state import CONSTRUCTORS, SEARCHES, OwnState, functions_of, is_empty
 from cachecomp.sources.identity.readers import NATIVE_READERS
+from cachecomp.sources.identity.settings import Settings
+from cachecomp.sources.identity.uses import ORDER
 from cachecomp.steps.packages import release_of
 from cachecomp.steps.rng import is_generator
 
@@ -69,11 +71,17 @@ class GraphWalk(DataWalk):
         self._constructed: set[type] = set()
         self._waiting: list[_Member] = []
         self._is_reading = True
+        self._running: set[types.CodeType] = set()  # All code that may run.
+        self._settings = Settings()
+        self._sets: list[tuple[str, Any]] = []  # Each with the name under which it is held.
         self._streams: list[Any] = []  # Open files and cursors.
 
     def _leaf(self, value: Any) -> bytes | None:
         """Also hash a record of numbers and strings, once there have been many."""
         kind = type(value)
+        if not self._seen:
+            self._settings.note_route(value)
+        self._settings.note_met(value)
         if kind not in self._ordinary or len(self.holders) < MANY_HOLDERS:
             return super()._leaf(value)
         attributes = kinds.attributes_of(value)
@@ -87,7 +95,9 @@ class GraphWalk(DataWalk):
 
     def _parts(self, value: Any) -> Iterator[Any]:
         kind = type(value)
-        if kind in (list, tuple, dict, set, frozenset, types.MappingProxyType):
+        if kind is dict and value in self._settings:
+            yield from self._elements(self._without_settings(value, value))
+        elif kind in (list, tuple, dict, set, frozenset, types.MappingProxyType):
             yield from self._elements(value)
         elif kind in self._ordinary:
             yield from (self._class(kind), self._held(value, kinds.attributes_of(value)))
@@ -138,6 +148,8 @@ class GraphWalk(DataWalk):
         elif is_instance(value, "multiprocessing.sharedctypes", "SynchronizedBase"):
             holds_number = hasattr(value, "value") and not hasattr(value, "__len__")
             yield self._held(value, {"value": value.value if holds_number else value[:]})
+        elif is_instance(value, "tqdm.std", "tqdm"):
+            yield vars(value).get("iterable")
         elif isinstance(value, weakref.ref):
             yield value()
         elif isinstance(value, types.GeneratorType):
@@ -148,7 +160,10 @@ class GraphWalk(DataWalk):
             yield from (self._class(kind), self._held(value, huggingface.attributes_of(value)))
         elif isinstance(value, list | tuple | dict | set | frozenset | collections.deque):
             yield from (self._class(kind), self._held(value, kinds.attributes_of(value)))
-            yield from self._subclassed_container(value)
+            if value in self._settings:
+                yield from self._elements(self._without_settings(value, dict(dict.items(value))))
+            else:
+                yield from self._subclassed_container(value)
         elif not kinds.is_written_in_python(kind) or isinstance(value, torch.jit.ScriptModule):
             if callable(value):
                 self._note_native(value)
@@ -176,9 +191,21 @@ class GraphWalk(DataWalk):
         if type(values.get(_BUILT_FROM_A_SET)) is dict:
             values = {**values, _BUILT_FROM_A_SET: sorted(values[_BUILT_FROM_A_SET].items())}
         counted = [name for name in sorted(values, key=str) if not self._is_own_state(holder, name, values[name])]
-        digest = self._joined([repr(counted).encode(), *(self.digest(values[name]) for name in counted)])
+        values = self._without_settings(holder, {name: values[name] for name in counted})
+        digest = self._joined([repr(counted).encode(), *map(self.digest, values.values())])
         self.digests[id(holder)] += digest
         return digest
+
+    def _without_settings(self, holder: Any, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Set aside what counts only if some code reads it. Each value that is returned must be hashed once."""
+        for name, value in values.items():
+            if type(value) is str:
+                self.strings.add(value)
+            elif type(value) in (set, frozenset):
+                self._sets.append((name, value))
+            elif type(value) not in SCALARS and (id(value) not in self._seen or value in self._settings):
+                self._settings.note_route(value, holder, name)
+        return self._settings.set_aside(holder, values)
 
     def _is_own_state(self, holder: Any, name: str, value: Any) -> bool:
         if self._state is None:
@@ -225,6 +252,7 @@ class GraphWalk(DataWalk):
 
     def _note_code(self, function: types.FunctionType) -> None:
         is_own, accesses = not release_of(function.__globals__.get("__name__")), accesses_of(function.__code__)
+        self._running.add(function.__code__)
         if is_own:
             self.own.update(accesses)
         if self._is_reading:
@@ -252,6 +280,8 @@ class GraphWalk(DataWalk):
     def _wait_for_names(self, part: Part) -> None:
         bases = type(part.instance).__mro__[:-1]
         self.own.named.update(part.names)
+        self._settings.note_route(part.instance)
+        self._settings.note_met(part.instance)
         self._of_parts.update(base for base in bases if not kinds.release_of_class(base))
         # `super().__getitem__` names the method of a base class, and not the one that calls the part.
         last = max((place for place, base in enumerate(bases, 1) if vars(base).keys() & part.names), default=0)
@@ -284,6 +314,8 @@ class GraphWalk(DataWalk):
                     type(stream).__name__ for stream, at in zip(streams, positions, strict=True) if at is None
                 ]
                 return [positions]
+        if values := [*self._read_settings(), *self._orders()]:
+            return values
         # What these refer to is left out: a method that plots a sample may name the model.
         unused = self._take(lambda member: isinstance(member.owner, type) and member.name not in CONSTRUCTORS)
         return [
@@ -291,6 +323,17 @@ class GraphWalk(DataWalk):
             for member in unused
             if (own := _own(member))
         ]
+
+    def _read_settings(self) -> Iterator[Any]:
+        for holder, setting in self._settings.read(self._running, self.own, bool(self.opaque)):
+            self.digests[id(holder)] += self.digest(setting)
+            yield setting
+
+    def _orders(self) -> list[Any]:
+        """The order of each set that the user's code goes through. That of strings differs between processes."""
+        sets, self._sets = self._sets, []
+        own = [accesses_of(code).uses for code, is_own in self.reading.items() if is_own]
+        return [(name, list(items)) for name, items in sets if any((name, ORDER) in uses for uses in own)]
 
     def _take(self, wanted: Callable[[_Member], bool]) -> list[_Member]:
         taken: list[_Member] = []
@@ -331,7 +374,11 @@ class GraphWalk(DataWalk):
             if self._is_own_state(holder, member.name, member.value):
                 return
             if not functions:
-                self.digests[id(holder)] += self.digest(member.value)
+                if not member.place and id(member.value) not in self._seen:
+                    self._settings.note_route(member.value, instance, member.name)
+                self.digests[id(holder)] += (digest := self.digest(member.value))
+                yield member.place, member.name.encode(), digest
+                return
         elif not _own(member):  # The library's version stands for it.
             for function in functions:
                 self._note_code(function)
