@@ -1,6 +1,8 @@
 """The first phase of a build: look at the source and what earlier builds left. It loads and writes no row."""
 
+import dataclasses
 import json
+import os
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -108,6 +110,9 @@ def scan(
     if generation:
         may_lack_files = options.version is not None and graph is not None and bool(source.indexed)
         previous = _scan_previous(generation, identity, toolchain, options, hashes, just_built, may_lack_files)
+    if graph and previous and not previous.changes and (unread := _never_read(graph.lazy_files, previous.dependencies)):
+        change = Change(StaleReason.DEPENDENCIES, unread)
+        previous = dataclasses.replace(previous, dependencies=frozenset(), changes=[change])
     if graph and graph.memo_id and previous:
         files_changed = any(change.reason == StaleReason.DEPENDENCIES for change in previous.changes)
         if files_changed or before.get(StaleReason.MEMO) == graph.memo_id:
@@ -187,6 +192,14 @@ def _scan_previous(
         # A loader finds such files beside the rows' own, and the list names those in the old place.
         changes.append(Change(StaleReason.DEPENDENCIES, "the files have moved"))
     return _Previous(generation, damaged, frozenset(() if changes or read is None else read), changes, lacks_files)
+
+
+def _never_read(files: Collection[str], read: Collection[Dependency]) -> str | None:
+    """An open file that the previous build did not read. The user has put it where the dataset would open its own."""
+    if not files:
+        return None
+    known = {os.path.abspath(dependency.name) for dependency in read if dependency.kind == "file"}
+    return min((file for file in files if os.path.abspath(file) not in known), default=None)
 
 
 def _are_out_of_reach(read: Collection[Dependency], changed: Sequence[Dependency]) -> bool:

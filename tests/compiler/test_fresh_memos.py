@@ -1,5 +1,7 @@
 """What a user puts into an attribute is data, even where reading writes to it as well."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -78,3 +80,38 @@ def test_a_method_whose_result_is_used_reads():
     first = build(dataset := Adding(1))
     dataset.seen.add(-1)
     assert build(dataset) == first != build(Adding(2))
+
+
+def test_a_memo_in_a_module_that_several_functions_use():
+    module = types.ModuleType("own_labels")
+    module.labels, module.shift = {13: 1}, 1
+
+    class Labelled(Sized):
+        def shift(self):
+            return module.shift
+
+        def __getitem__(self, index):
+            return module.labels.setdefault(index, 0) + self.shift()
+
+    first = build(Labelled())
+    module.labels = {13: 2}
+    assert build(Labelled()) != first
+
+
+class Opening(Sized):
+    def __init__(self):
+        self.file = None
+
+    def __getitem__(self, index):
+        if self.file is None:
+            self.file = np.load("data/a.npy", mmap_mode="r")
+        return int(self.file[index])
+
+
+def test_a_lazily_opened_file_counts_only_if_it_is_another():
+    np.save("data/a.npy", np.zeros(ROWS)), np.save("data/b.npy", np.ones(ROWS))
+    first = build(Opening())
+    (dataset := Opening())[0]
+    assert build(dataset) == first
+    (dataset := Opening()).file = np.load("data/b.npy", mmap_mode="r")
+    assert build(dataset) != first

@@ -23,6 +23,7 @@ class ObjectGraph:
 
     reach: Reach
     files: frozenset[str]  # Those that it holds open.
+    lazy_files: frozenset[str]  # Those among them that `reach` leaves out, since reading may have opened them.
     # Whether it may read files unseen, or has read some already. The files and folders that it names then count.
     reads_unseen: bool
     service: str | None  # A library through which it may call a service unseen.
@@ -88,6 +89,7 @@ def graph_of(root: Any, masked: Sequence[Any] = ()) -> ObjectGraph:
     return ObjectGraph(
         reach=dataclasses.replace(reach, packages=packages),
         files=frozenset(first.files),
+        lazy_files=frozenset(walk.lazy_files),
         reads_unseen=reads_unseen or walk.reads_unseen or bool(memos),
         service=min(SERVICE_CLIENTS & packages, default=None),
         memo_id=memo_id,

@@ -126,9 +126,13 @@ def _is_open_file(value: Any) -> bool:
 def note_unread(holder: Any, values: Mapping[str, Any], digest_of: Callable[[Any], str]) -> None:
     """Note what an object or a function holds before a build reads any sample."""
     if history := _history(holder, values):
-        filled = history.before_reading = _filled(values)
+        filled = _filled(values)  # A module comes once for each function, with the members which that one names.
+        history.before_reading = filled.union(history.before_reading or ())
         untouched = {name for name in filled & history.left.keys() if digest_of(values[name]) == history.left[name]}
-        history.given = filled - untouched
+        history.given = history.given.difference(values) | (filled - untouched)
+        history.left = {
+            name: digest for name, digest in history.left.items() if name in untouched or name not in values
+        }
 
 
 def note_built(holder: Any, values: Mapping[str, Any], digest: bytes) -> None:
@@ -140,7 +144,7 @@ def note_built(holder: Any, values: Mapping[str, Any], digest: bytes) -> None:
 def note_left(holder: Any, values: Mapping[str, Any], digest_of: Callable[[Any], str]) -> None:
     """Note what a build leaves in memos, so that the next can tell whether anything else has written to them."""
     if history := _histories.get(id(holder)):
-        history.left = {name: digest_of(values[name]) for name in _filled(values) - history.given}
+        history.left |= {name: digest_of(values[name]) for name in _filled(values) - history.given}
 
 
 def has_changed(holder: Any, digest: bytes) -> bool:
@@ -152,6 +156,7 @@ def distrust(holder: Any, name: str) -> None:
     """Count a memo as data from now on, until it is emptied."""
     if history := _histories.get(id(holder)):
         history.given |= {name}
+        history.left.pop(name, None)
 
 
 def was_filled_before(holder: Any, name: str) -> bool:

@@ -51,7 +51,7 @@ def uses_in(code: types.CodeType, ops: Sequence[dis.Instruction]) -> set[tuple[s
 def _constant_key(ops: Sequence[dis.Instruction], place: int) -> str | None:
     """The string that follows an instruction, if one does."""
     if place + 1 < len(ops) and ops[place + 1].opname == "LOAD_CONST" and isinstance(ops[place + 1].argval, str):
-        return ops[place + 1].argval
+        return str(ops[place + 1].argval)
     return None
 
 

@@ -62,6 +62,7 @@ class GraphWalk(DataWalk):
         self.memos: list[tuple[Any, str]] = []  # Where the dataset keeps what it has read: a holder, and a name.
         self.digests: dict[int, bytes] = collections.defaultdict(bytes)  # Of what each holder holds, by its id.
         self.files: set[str] = set()  # Those of open handles.
+        self.lazy_files: set[str] = set()  # Those of handles in memos, which are not hashed.
         self.packages: set[str] = set()
         self.reads_unseen = False
         self._named = set(_ENTRIES)
@@ -160,7 +161,7 @@ class GraphWalk(DataWalk):
             yield from (self._class(kind), self._held(value, huggingface.attributes_of(value)))
         elif isinstance(value, list | tuple | dict | set | frozenset | collections.deque):
             yield from (self._class(kind), self._held(value, kinds.attributes_of(value)))
-            if value in self._settings:
+            if isinstance(value, dict) and value in self._settings:
                 yield from self._elements(self._without_settings(value, dict(dict.items(value))))
             else:
                 yield from self._subclassed_container(value)
@@ -215,6 +216,8 @@ class GraphWalk(DataWalk):
         is_memo = self._state.is_memo(holder, name, value)
         if is_memo and not is_empty(value) and not isinstance(value, int):
             self.memos.append((holder, name))
+            if handle := handle_of(value):
+                self.lazy_files.update(handle.files[:1])
         return is_memo
 
     # Code.
