@@ -1,5 +1,6 @@
 """Copies a function with other values for its globals and enclosing variables. The original is left as it is."""
 
+import builtins
 import contextlib
 import dis
 import functools
@@ -15,13 +16,12 @@ _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 
 def variables_of(function: types.FunctionType) -> dict[str, Any]:
     """The builtins, globals and enclosing variables that a function names, as far as they have a value."""
-    builtins: Mapping[str, Any] = function.__builtins__  # type: ignore[attr-defined]
     found = {}
     for name in sorted(names_in(function.__code__).globals):
         if name in function.__globals__:
             found[name] = function.__globals__[name]
-        elif name in builtins:
-            found[name] = builtins[name]
+        elif name in vars(builtins):
+            found[name] = vars(builtins)[name]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The cell is empty.
             found[name] = cell.cell_contents
