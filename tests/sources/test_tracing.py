@@ -387,6 +387,22 @@ def test_a_dataset_that_is_nearly_all_none(tmp_path):
     assert cache[0] is None and len(distinct(cache[131] for _ in range(40))) == 2
 
 
+def test_a_further_transform_names_its_member_where_the_pipeline_gives_several(tmp_path):
+    with pytest.raises(cachecomp.CacheError, match=r"as in \{0: transform\}"):
+        cachecomp.build(FORMS["a key of the result"], tmp_path, transform=T.CenterCrop(5))
+    image, label = cachecomp.build(FORMS["a key of the result"], tmp_path, transform={0: T.CenterCrop(5)})[3]
+    assert (image.shape, image.dtype, label) == ((3, 5, 5), torch.float64, 3)
+
+
+def test_options_of_the_build_and_the_loader_reach_every_view(tmp_path):
+    steps = T.Compose([T.RandomHorizontalFlip(), T.ToTensor()])
+    dataset = Made(lambda self, n: (self.transform(photo(n)), self.transform(photo(n)), n / 3), transform=steps)
+    cache = cachecomp.build(dataset, tmp_path, max_short_side=10, transform=T.CenterCrop(8))
+    assert [field["shape"] for field in manifest_of(tmp_path)["fields"].values()] == [[3, 10, 10], []]
+    batch = next(iter(cachecomp.DataLoader(cache, 4, dtype=torch.half)))
+    assert [(part.shape, part.dtype) for part in batch] == [((4, 3, 8, 8), torch.half)] * 2 + [((4,), torch.float64)]
+
+
 def test_a_retry_on_none_is_not_dropped(tmp_path):
     def make(self, n):
         while (result := self.transform(n)) is None:
