@@ -59,10 +59,7 @@ class SourceAttributes:
             if "imgs" in values:
                 values["imgs"] = values["samples"]
             stored += ["samples", "imgs", "targets"]
-        kept = None
-        if manifest.skipped:
-            length = manifest.rows + len(manifest.skipped)
-            kept = np.delete(np.arange(length), [sample.index for sample in manifest.skipped]), length
+        kept = (manifest.kept_indices(), manifest.rows + len(manifest.skipped)) if manifest.skipped else None
         # An iterable's methods tell of a pass over it, of which a cache makes none.
         return SourceAttributes(values, object if _is_iterable(dataset) else type(dataset), kept, stored)
 

@@ -251,8 +251,7 @@ class Cache(Dataset[Sample]):
         if "source_indices" in self._extras:
             indices = np.array(self._extras["source_indices"].whole().data, np.int64)
         else:
-            skipped = [sample.index for sample in self._manifest.skipped]
-            indices = np.delete(np.arange(len(self) + len(skipped)), skipped)
+            indices = self._manifest.kept_indices()
         indices.flags.writeable = False
         return indices
 

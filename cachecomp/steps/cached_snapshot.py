@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cachecomp.steps.code_names import CodeNames, methods_reached, names_in
+from cachecomp.steps.code_names import CodeNames, contents_of, methods_reached, names_in
 from cachecomp.steps.fingerprint import fingerprint
 from cachecomp.steps.packages import release_of
 from cachecomp.steps.recognise import is_from_library
@@ -114,9 +114,9 @@ class _Walk:
         held = self._watch_data(function.__globals__, names.globals)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if name not in self.names.changed:
-                held.append(value := _contents(cell, _ABSENT))
+                held.append(value := contents_of(cell, _ABSENT))
                 if not callable(value):
-                    self.lookups.append(functools.partial(_contents, cell, value))
+                    self.lookups.append(functools.partial(contents_of, cell, value))
         return held
 
     def _visit_namespace(self, value: type | types.ModuleType) -> list[Any]:
@@ -176,12 +176,6 @@ def _are_equal(one: Any, other: Any) -> bool:
         if not isinstance(one, torch.Tensor | np.ndarray) and one == other:
             return True
     return fingerprint(one) == fingerprint(other)
-
-
-def _contents(cell: types.CellType, default: Any) -> Any:
-    with contextlib.suppress(ValueError):  # The cell is empty.
-        return cell.cell_contents
-    return default
 
 
 def _package(value: Any) -> str:

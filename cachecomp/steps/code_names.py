@@ -1,5 +1,6 @@
 """Which attributes and variables a function's bytecode reads, and which it changes."""
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -59,6 +60,13 @@ def names_in(code: types.CodeType) -> CodeNames:
 def _is_mutator(name: str) -> bool:
     """Tell whether a method changes its object. torch's in-place methods end in one underscore."""
     return name in _MUTATORS or (name.endswith("_") and not name.endswith("__") and hasattr(torch.Tensor, name))
+
+
+def contents_of(cell: types.CellType, default: Any) -> Any:
+    """Give the value of an enclosing variable, or `default` if it has none."""
+    with contextlib.suppress(ValueError):
+        return cell.cell_contents
+    return default
 
 
 def methods_reached(kind: type, names: Iterable[str]) -> list[types.FunctionType]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from cachecomp.store import checksummed
 from cachecomp.store.checksummed import NewerFormat
@@ -130,6 +131,10 @@ class Manifest(checksummed.Checksummed, frozen=True, kw_only=True):
     @property
     def shards(self) -> list[Shard]:
         return [shard for array in self.arrays for shard in array.shards]
+
+    def kept_indices(self) -> NDArray[np.int64]:
+        """The index of each row among the samples that were read, which include the skipped ones."""
+        return np.delete(np.arange(self.rows + len(self.skipped)), [sample.index for sample in self.skipped])
 
     def rows_of(self, field: FieldRecord) -> int:
         """The number of rows in a field, which is the cache's unless it has a length of its own."""

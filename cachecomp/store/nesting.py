@@ -29,18 +29,6 @@ class Container(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_
 Nesting = MemberKey | Container
 
 
-def as_container(value: Any) -> tuple[Container, list[Any]] | None:
-    """A value's container, still without members, and its members' values. None if it cannot be made again."""
-    if isinstance(value, Mapping):
-        if all(type(key) in (int, str) for key in value):
-            return Container("dict", (), tuple(value)), list(value.values())
-    elif isinstance(value, tuple) and hasattr(value, "_fields"):
-        return Container("namedtuple", (), value._fields, type(value).__name__), list(value)
-    elif isinstance(value, tuple | list):
-        return Container("tuple" if isinstance(value, tuple) else "list", ()), list(value)
-    return None
-
-
 def nest(nesting: Nesting, values: Mapping[Any, Any] | Sequence[Any]) -> Any:
     """Put values in their places."""
     if isinstance(nesting, Container):

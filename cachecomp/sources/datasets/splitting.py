@@ -83,24 +83,25 @@ class Splitter:
         runs = [_traced_run(traced, read) for read in reads]
         if not runs:
             raise CannotSplit("none of its first samples can be read")
+        passes_none = any(_starts_with_none(call, trace) for trace, _ in runs for call in trace.calls)
+        with rng.kept():
+            catches = catches_errors(functools.partial(_run_on, traced, reads[0]))
+        generators = [*self._generators, *traced.generators]
         equal = {equal_inputs(trace.inputs) for trace, _ in runs}
         for same in [*equal, ()] if len(equal) == 1 and equal != {()} else [()]:
             graphs = [graph_of(tuple(trace.calls), returned, same).graph for trace, returned in runs]
             graph = max(graphs, key=lambda graph: len(graph.uses))  # The others may lack an optional member.
             if not graph.uses:
                 raise CannotSplit("it does not apply them to its samples")
-            given_none = {call.target for trace, _ in runs for call in trace.calls if _starts_with_none(call, trace)}
-            with rng.kept():
-                catches = catches_errors(lambda trace: trace.run(reads[0], traced.substitution.dataset))  # noqa: B023
             expecting = dataclasses.replace(
-                traced, graph=graph, same=same, given_none=frozenset(given_none), catches_errors=catches
+                traced, graph=graph, same=same, passes_none=passes_none, catches_errors=catches
             )
             pipelines = _pipelines(expecting)
             _require_independent(expecting, pipelines)
             targets = [use.target for use in graph.uses if isinstance(use.target, int)]
             if len(set(targets)) < len(targets):
                 reads = (self._readable(_CHECKED_IF_REPEATED) * _CHECKED_IF_REPEATED)[:_CHECKED_IF_REPEATED]
-            examples = [self._check(expecting, read, seed) for seed, read in enumerate(reads)]
+            examples = [self._check(expecting, read, seed, generators) for seed, read in enumerate(reads)]
             taken_out = [transform for group in traced.substitution.transforms for transform in group]
             reader = DatasetReader(self._dataset, expecting)
             yield SplitDataset(reader, _watching(pipelines, expecting), graph.nesting, examples, taken_out)
@@ -134,10 +135,8 @@ class Splitter:
         transforms = TRACING_RULES[0].substitution(self._dataset).transforms
         return held_generators(transforms)
 
-    def _check(self, traced: TracedDataset, read: Read, seed: int) -> Any:
+    def _check(self, traced: TracedDataset, read: Read, seed: int, generators: Sequence[Any]) -> Any:
         """Check that, under one seed, the stored values and the graph give the original's sample. Returns those."""
-        assert traced.graph is not None
-        generators = [*self._generators, *held_generators(traced.substitution.transforms)]
 
         def seeded(make: Callable[[], Any]) -> Any:
             with rng.kept(generators):
@@ -202,12 +201,15 @@ def _first_of_stream(samples: Any) -> Any:
     return next(sample for sample in itertools.islice(samples, _MOST_TRIED) if sample is not None)
 
 
+def _run_on(traced: TracedDataset, read: Read, trace: Trace) -> Any:
+    """Read a sample of the dataset's copy under a trace."""
+    return trace.run(read, traced.substitution.dataset)
+
+
 def _traced_run(traced: TracedDataset, read: Read) -> tuple[Trace, Any]:
     """Trace one sample. Raises CannotSplit if the dataset draws numbers itself, or tests a result for None."""
     transforms = traced.substitution.transforms
-
-    def run(trace: Trace) -> Any:
-        return trace.run(read, traced.substitution.dataset)
+    run = functools.partial(_run_on, traced, read)
 
     def may_give_none(number: int) -> bool:
         return not all(map(is_library_step, flatten(transforms[number][0])))

@@ -101,11 +101,11 @@ class TracedDataset:
     substitution: Substitution
     graph: Graph | None = None
     same: tuple[tuple[int, int], ...] = ()  # The inputs that must equal an earlier one, as for `graph_of`.
-    given_none: frozenset[Any] = frozenset()  # The transforms that the dataset calls on None too.
+    passes_none: bool = False  # Whether the dataset calls a transform on None too.
     catches_errors: bool = False  # Whether it has another way for a sample on which a transform fails.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("substitution", "_generators")}
+        return {name: value for name, value in vars(self).items() if name not in ("substitution", "generators")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -141,7 +141,7 @@ class TracedDataset:
     def is_optional(self, use: Use) -> bool:
         """Whether a use passes over samples whose member is None or absent."""
         assert self.graph is not None
-        return bool(use.members) and self.graph.nesting is None and not self.given_none
+        return bool(use.members) and self.graph.nesting is None and not self.passes_none
 
     def sample(self, read: Callable[[Any], Any]) -> Any:
         """Give the stored form of the sample that `read` takes from the dataset."""
@@ -178,14 +178,15 @@ class TracedDataset:
         return stored
 
     def _try_transforms(self, stored: Any) -> None:
-        with rng.kept(self._generators):
+        with rng.kept(self.generators):
             try:
                 self.finished(stored)
             except Exception as error:
                 raise CannotSplit(f"it catches the {type(error).__name__} of its transform on some samples") from error
 
     @functools.cached_property
-    def _generators(self) -> list[Any]:
+    def generators(self) -> list[Any]:
+        """The random generators that its transforms hold."""
         return held_generators(self.substitution.transforms)
 
 

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cachecomp.steps.code_names import names_in
+from cachecomp.steps.code_names import contents_of, names_in
 from cachecomp.steps.fingerprint import instructions_of
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
@@ -31,16 +31,9 @@ def variables_of(function: types.FunctionType) -> dict[str, Any]:
 def variable_getter(function: types.FunctionType, name: str, default: Any) -> Callable[[], Any]:
     """A function that gives the present value of a global or an enclosing variable, or `default` once it is deleted."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    if name not in cells:
-        return functools.partial(function.__globals__.get, name, default)
-
-    def contents() -> Any:
-        try:
-            return cells[name].cell_contents
-        except ValueError:
-            return default
-
-    return contents
+    if name in cells:
+        return functools.partial(contents_of, cells[name], default)
+    return functools.partial(function.__globals__.get, name, default)
 
 
 def with_variables(

@@ -12,8 +12,8 @@ from cachecomp.steps.registry import OPERATION
 from cachecomp.steps.step import Step
 from cachecomp.steps.tracing.placeholder import Placeholder, value_of
 from cachecomp.steps.tracing.trace import Call, CannotSplit, Trace, Value
-from cachecomp.store.nesting import Container, Nesting, as_container, keys_in
-from cachecomp.store.structure import MemberKey
+from cachecomp.store.nesting import Container, Nesting, keys_in
+from cachecomp.store.structure import MemberKey, open_container
 
 _DEEPEST, _LONGEST = 4, 256  # Placeholders are looked for in containers up to this depth and length.
 _IDENTITY = "identity", b'{"args":[{"input":0}],"kwargs":{}}'
@@ -57,10 +57,10 @@ def returned_by(trace: Trace, output: Any) -> Returned:
             if (value := value_of(part, trace)) is None:
                 raise CannotSplit("it keeps what its transform gives, or uses it again after changing it in place")
             values.append(value)
-        elif (not depth or _has_placeholder(part, depth)) and (opened := as_container(part)):
-            container, members = opened
+        elif (not depth or _has_placeholder(part, depth)) and (opened := open_container(part, plain_lists=True)):
+            group, members = opened
             nested = tuple([visit(member, depth + 1) for member in members])
-            return Container(container.type, nested, container.keys, container.name)
+            return Container(group.type, nested, group.keys, group.name)  # type: ignore[arg-type]
         else:
             trace.inputs.append(part)
             values.append(Value(-1, len(trace.inputs) - 1))

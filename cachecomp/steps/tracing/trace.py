@@ -51,9 +51,8 @@ class Call(NamedTuple):
 class Trace:
     """Collects the calls that a function makes."""
 
-    gives_none: Callable[[int], bool] | None = (
-        None  # Which transforms are to give None, to see what the code does then.
-    )
+    # Which transforms are to give None, to see what the code does then.
+    gives_none: Callable[[int], bool] | None = None
     raises: bool = False  # Whether transforms raise, likewise.
     unpacks: bool = False  # Whether `a, b = result` is recorded, rather than ending the trace.
     calls: list[Call] = field(default_factory=list)

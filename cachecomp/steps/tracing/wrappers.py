@@ -19,7 +19,8 @@ from cachecomp.steps.tracing.functions import imports, variable_getter, variable
 from cachecomp.steps.tracing.graph import Returned, require_all_needed, returned_by
 from cachecomp.steps.tracing.placeholder import Constant, Opaque, Placeholder, Recorder, placeholder_for, recording
 from cachecomp.steps.tracing.trace import Call, CannotSplit, MadeUpError, Trace, current, end
-from cachecomp.store.nesting import Container, Nesting, as_container
+from cachecomp.store.nesting import Container, Nesting
+from cachecomp.store.structure import open_container
 
 _PURE_BUILTINS = (bool, dict, enumerate, float, int, isinstance, len, list, map, max, min, range, reversed, tuple, zip)
 _PURE = {id(value) for value in (*_PURE_BUILTINS, callable, sorted, str, sum)}
@@ -82,7 +83,7 @@ def tests_for_none(
     def passes_on(nesting: Nesting, part: Any) -> bool:
         if not isinstance(nesting, Container):
             return returned.values[int(nesting)].call < 0 or part is None or type(part) is Placeholder
-        opened = None if type(part) is Placeholder else as_container(part)
+        opened = None if type(part) is Placeholder else open_container(part, plain_lists=True)
         if opened is None or len(opened[1]) != len(nesting.members):
             return False
         return all(map(passes_on, nesting.members, opened[1]))
